@@ -1,0 +1,107 @@
+# `make` builds build/qlc and build/qlrun, and build/qlc-cuda.so where nvcc is found.
+MAKEFLAGS += --no-builtin-rules --no-print-directory -j$(shell nproc)
+.SECONDARY:
+.DELETE_ON_ERROR:
+
+BUILD ?= build
+CFLAGS ?= -O2 -g
+NVCC ?= $(or $(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+CUDA_TARGETS ?= -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_90a,code=sm_90a
+
+RUNTIME_PACKAGES := libzstd libxxhash json-c openblas
+COMPILER_PACKAGES := lua5.4 lua5.4-lpeg oniguruma libutf8proc libcurl
+WARNINGS := -Wall -Wextra -Werror
+# Deferred, because the set-up installs the packages after make has read this file.
+INCLUDES = -I. $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(RUNTIME_PACKAGES) $(COMPILER_PACKAGES)))
+LANGUAGE = -std=c17 -D_GNU_SOURCE -fopenmp $(INCLUDES)
+RUNTIME_LIBS = $(shell pkg-config --libs $(RUNTIME_PACKAGES)) -fopenmp -ldl -lm
+COMPILER_LIBS = $(shell pkg-config --libs $(COMPILER_PACKAGES)) $(RUNTIME_LIBS)
+
+sources = $(sort $(shell find $(1) -name '$(2)'))
+objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
+RUNTIME_OBJECTS := $(call objects,$(filter-out runtime/main.c,$(call sources,runtime kernels,*.c)))
+COMPILER_OBJECTS := $(call objects,$(filter-out compiler/main.c,$(call sources,compiler,*.c)) embedded.c)
+CUDA_OBJECTS := $(call objects,$(call sources,kernels/cuda,*.cu))
+LUA_SOURCES := $(wildcard stdlib.lua) $(call sources,compiler,*.lua)
+LIBRARIES := $(BUILD)/libqlc.a $(BUILD)/libqlrun.a
+PROGRAMS := $(BUILD)/qlc $(if $(wildcard runtime/main.c),$(BUILD)/qlrun)
+MODULES := $(if $(and $(NVCC),$(CUDA_OBJECTS)),$(BUILD)/qlc-cuda.so)
+TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call sources,tests,*_tool.c))
+TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
+PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
+
+.PHONY: all programs test-programs test test-gpu oracle lint format clean
+all: programs $(MODULES)
+programs: $(PROGRAMS)
+test-programs: programs $(TEST_PROGRAMS)
+
+setup-%:
+	@.ci/setup $*
+setup-test setup-oracle: setup-build
+setup-lint: setup-test
+
+$(BUILD)/obj/%.c.o: %.c | setup-build
+	@mkdir -p $(@D)
+	@echo "CC $<"
+	@$(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/obj/embedded.c.o: compiler/frontend/embed.sh $(LUA_SOURCES) | setup-build
+	@mkdir -p $(@D)
+	@sh $< $(LUA_SOURCES) | $(CC) -I. -x c -c - -o $@
+
+$(BUILD)/obj/%.cu.o: %.cu | setup-build
+	@mkdir -p $(@D)
+	@echo "NVCC $<"
+	@$(NVCC) -std=c++17 -O3 -I. $(CUDA_TARGETS) -Werror all-warnings \
+	    $(addprefix -Xcompiler ,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@
+
+$(BUILD)/libqlrun.a: $(RUNTIME_OBJECTS)
+$(BUILD)/libqlc.a: $(COMPILER_OBJECTS)
+$(LIBRARIES):
+	@rm -f $@ && $(AR) qcs $@ $^
+
+$(BUILD)/qlc: $(call objects,compiler/main.c) $(LIBRARIES)
+	@$(CC) $(CFLAGS) $^ $(COMPILER_LIBS) -o $@
+
+$(BUILD)/qlrun: $(call objects,runtime/main.c) $(BUILD)/libqlrun.a
+	@$(CC) $(CFLAGS) $^ $(RUNTIME_LIBS) -o $@
+
+$(BUILD)/qlc-cuda.so: $(CUDA_OBJECTS)
+	@$(NVCC) -shared $(CUDA_TARGETS) $^ -lcublasLt -o $@
+
+$(BUILD)/libtests.a: $(TEST_SUPPORT)
+	@rm -f $@ && $(AR) qcs $@ $^
+
+$(BUILD)/tests/%: $(BUILD)/obj/tests/%.c.o $(BUILD)/libtests.a $(LIBRARIES)
+	@mkdir -p $(@D)
+	@$(CC) $(CFLAGS) $^ $(COMPILER_LIBS) -o $@
+
+test: all test-programs setup-test
+	@$(call PYTEST,test) tests/unit tests/e2e
+
+test-gpu: all test-programs setup-oracle
+	@$(call PYTEST,oracle) tests/gpu
+
+oracle: test-programs setup-oracle
+	@$(call PYTEST,oracle) tests/oracle
+
+C_FILES := $(call sources,compiler runtime kernels tests,*.c)
+FORMATTED := $(C_FILES) $(foreach kind,h cu cuh,$(call sources,compiler runtime kernels tests,*.$(kind)))
+
+lint: $(addprefix tidy/,$(C_FILES)) setup-lint
+	clang-format --dry-run --Werror $(FORMATTED)
+	luacheck --quiet .
+	.venv/test/bin/ruff check --quiet .
+	.venv/test/bin/ruff format --check --quiet .
+
+tidy/%: setup-lint
+	@clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) -fno-caret-diagnostics
+
+format: setup-lint
+	@clang-format -i $(FORMATTED)
+	@.venv/test/bin/ruff format --quiet .
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

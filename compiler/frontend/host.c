@@ -1,0 +1,62 @@
+#include "compiler/frontend/host.h"
+
+#include <lualib.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "compiler/frontend/embedded.h"
+
+int luaopen_lpeg(lua_State *lua);
+
+static int search_embedded(lua_State *lua) {
+    const char *module = luaL_checkstring(lua, 1);
+    for (const EmbeddedFile *file = EMBEDDED_LUA; file->module; file++) {
+        if (strcmp(file->module, module) != 0)
+            continue;
+        if (luaL_loadbufferx(lua, file->source, strlen(file->source), file->chunk_name, "t") != LUA_OK)
+            return lua_error(lua);
+        return 1;
+    }
+    return 0;
+}
+
+static const luaL_Reg NATIVE_MODULES[] = {
+#define NATIVE(name) {"native." #name, native_open_##name},
+#include "compiler/frontend/natives.def"
+#undef NATIVE
+    {"lpeg", luaopen_lpeg},
+    {NULL, NULL},
+};
+
+lua_State *host_open(void) {
+    lua_State *lua = luaL_newstate();
+    luaL_openlibs(lua);
+    luaL_getsubtable(lua, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+    luaL_setfuncs(lua, NATIVE_MODULES, 0);
+    lua_getglobal(lua, "package");
+    lua_getfield(lua, -1, "searchers");
+    lua_pushcfunction(lua, search_embedded);
+    lua_rawseti(lua, -2, 2);
+    for (int disk_searcher = 4; disk_searcher > 2; disk_searcher--) {
+        lua_pushnil(lua);
+        lua_rawseti(lua, -2, disk_searcher);
+    }
+    lua_settop(lua, 0);
+    return lua;
+}
+
+int host_raise(lua_State *lua, const Error *error) {
+    lua_getglobal(lua, "require");
+    lua_pushliteral(lua, "frontend.problem");
+    lua_call(lua, 1, 1);
+    lua_getfield(lua, -1, "new");
+    lua_pushstring(lua, error->message);
+    lua_call(lua, 1, 1);
+    return lua_error(lua);
+}
+
+int host_push_owned(lua_State *lua, char *text) {
+    lua_pushstring(lua, text);
+    free(text);
+    return 1;
+}

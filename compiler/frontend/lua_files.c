@@ -1,0 +1,65 @@
+// native.files: runtime/base/file.h for Lua. A failure raises a problem that names the path.
+#include "compiler/frontend/host.h"
+#include "runtime/base/file.h"
+
+static int exists(lua_State *lua) {
+    lua_pushboolean(lua, file_exists(luaL_checkstring(lua, 1)));
+    return 1;
+}
+
+static int is_folder(lua_State *lua) {
+    lua_pushboolean(lua, folder_exists(luaL_checkstring(lua, 1)));
+    return 1;
+}
+
+// read(path, limit_bytes)
+static int read_whole(lua_State *lua) {
+    Bytes contents = {0};
+    Error error;
+    bool ok = file_read(luaL_checkstring(lua, 1), (size_t)luaL_checkinteger(lua, 2), &contents, &error);
+    if (ok)
+        lua_pushlstring(lua, contents.items, contents.count);
+    free(contents.items);
+    return ok ? 1 : host_raise(lua, &error);
+}
+
+// write(path, contents)
+static int write_whole(lua_State *lua) {
+    size_t length;
+    const char *contents = luaL_checklstring(lua, 2, &length);
+    Error error;
+    return file_write(luaL_checkstring(lua, 1), contents, length, &error) ? 0 : host_raise(lua, &error);
+}
+
+static int create_folder(lua_State *lua) {
+    Error error;
+    return folder_create(luaL_checkstring(lua, 1), &error) ? 0 : host_raise(lua, &error);
+}
+
+static int folder(lua_State *lua) {
+    return host_push_owned(lua, path_folder(luaL_checkstring(lua, 1)));
+}
+
+static int join(lua_State *lua) {
+    return host_push_owned(lua, path_join(luaL_checkstring(lua, 1), luaL_checkstring(lua, 2)));
+}
+
+static int absolute(lua_State *lua) {
+    return host_push_owned(lua, path_absolute(luaL_checkstring(lua, 1)));
+}
+
+// relative(path, from_folder)
+static int relative(lua_State *lua) {
+    return host_push_owned(lua, path_relative(luaL_checkstring(lua, 1), luaL_checkstring(lua, 2)));
+}
+
+int native_open_files(lua_State *lua) {
+    static const luaL_Reg functions[] = {
+        {"exists", exists},     {"is_folder", is_folder},         {"read", read_whole},
+        {"write", write_whole}, {"create_folder", create_folder}, {"folder", folder},
+        {"join", join},         {"absolute", absolute},           {"relative", relative},
+        {NULL, NULL},
+    };
+    luaL_newlib(lua, functions);
+    return 1;
+}

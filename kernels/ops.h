@@ -1,0 +1,129 @@
+// The ops of ops.def as C: their enum, their arguments, and a description of each for generic code.
+#ifndef QLC_KERNELS_OPS_H
+#define QLC_KERNELS_OPS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_I32, DTYPE_U8, DTYPE_COUNT } Dtype;
+
+static inline int64_t dtype_bytes(Dtype dtype) {
+    return dtype == DTYPE_U8 ? 1 : dtype == DTYPE_BF16 || dtype == DTYPE_F16 ? 2 : 4;
+}
+
+static inline bool dtype_is_float(Dtype dtype) {
+    return dtype <= DTYPE_F16;
+}
+
+extern const char *const DTYPE_NAMES[DTYPE_COUNT];
+
+// A row-major matrix, aligned only to its element. An absent operand has no columns.
+typedef struct {
+    void *data;
+    int64_t rows, columns;
+    int64_t stride; // elements from one row to the next
+    Dtype dtype;
+} Tensor;
+
+typedef struct {
+    int64_t count;
+    const double *values;
+} Numbers;
+
+typedef union {
+    int64_t integer;
+    double real;
+    const char *text;
+    const Numbers *numbers;
+} Attribute;
+
+typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_COUNT } Activation;
+
+// A row of attention's `segments`. A segment's keys are its parent's followed by its own, numbered from 0.
+// Its queries line up with the last of them, so query_length <= key_length. The query at number p sees
+// key j when j <= p and, if window > 0, j > p - window. Segments cover all query rows and all key rows,
+// in order. A parent has no parent itself, and its children come directly after it. No length is 0.
+typedef struct {
+    int32_t query_start, query_length, key_start, key_length;
+    int32_t parent; // a row of `segments`, or -1
+} Segment;
+
+enum {
+    SEGMENT_COLUMNS = 5,
+    MAX_OPERANDS = 11,
+    MAX_ATTRIBUTES = 6,
+    MAX_DROPOUT_SITES = 3,
+    MAX_HEAD_SIZE = 256, // and a multiple of 8
+};
+
+typedef enum {
+#define OP(name, ...) OP_##name,
+#define RUNTIME_OP OP
+#include "kernels/ops.def"
+#undef OP
+#undef RUNTIME_OP
+    OP_COUNT
+} Op;
+
+// matmul_args, rmsnorm_args and so on.
+#define OPERAND_TYPE Tensor
+#define FIELDS_NAME(op) op##_args
+#include "kernels/fields.h"
+
+typedef union {
+    Tensor operands[MAX_OPERANDS];
+#define OP(name, ...) name##_args name;
+#define RUNTIME_OP OP
+#include "kernels/ops.def"
+#undef OP
+#undef RUNTIME_OP
+} Arguments;
+
+typedef struct {
+    const char *name;
+    bool read, written, optional, scratch;
+    const char *over; // the input whose place this output may take, or NULL
+} OperandInfo;
+
+typedef enum { ATTRIBUTE_INT, ATTRIBUTE_REAL, ATTRIBUTE_TEXT, ATTRIBUTE_NUMBERS } AttributeKind;
+
+typedef struct {
+    const char *name;
+    AttributeKind kind;
+} AttributeInfo;
+
+typedef struct {
+    const char *name, *meaning;
+    bool has_kernel;
+    int operand_count, attribute_count;
+    OperandInfo operands[MAX_OPERANDS + 1];
+    AttributeInfo attributes[MAX_ATTRIBUTES + 1];
+} OpInfo;
+
+extern const OpInfo OPS[OP_COUNT];
+
+Op op_named(const char *name);                    // OP_COUNT if there is none
+int op_operand_named(Op op, const char *name);    // -1 if there is none
+int op_attribute_named(Op op, const char *name);  // -1 if there is none
+Attribute *op_attributes(Op op, Arguments *args); // in the order of OPS[op].attributes
+
+// Checks types, shapes, attributes and the least scratch, never data. Gives the broken rule, or NULL.
+const char *op_check(Op op, const Arguments *args);
+
+// The scratch below which a kernel cannot run, and above which a GPU's gains nothing. CPU kernels use none.
+// Neither shrinks when an operand gains rows. Scratch is u8 [1, n], aligned to 256 bytes.
+typedef struct {
+    int64_t least_bytes, useful_bytes;
+} ScratchNeed;
+
+ScratchNeed op_scratch(Op op, const Arguments *args);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,166 @@
+#include "runtime/base/file.h"
+
+#include <errno.h>
+#include <ftw.h>
+#include <libgen.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool fail_system(Error *error, const char *path) {
+    return FAIL(error, "%s: %s", path, strerror(errno));
+}
+
+bool file_exists(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && !S_ISDIR(status.st_mode);
+}
+
+bool folder_exists(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool file_read(const char *path, size_t limit_bytes, Bytes *contents, Error *error) {
+    FILE *stream = fopen(path, "rb");
+    if (!stream)
+        return fail_system(error, path);
+    char block[1 << 16];
+    size_t total = 0, length;
+    do {
+        length = fread(block, 1, sizeof block, stream);
+        bytes_append(contents, block, length);
+        total += length;
+    } while (length == sizeof block && total <= limit_bytes);
+    bool ok = !ferror(stream) || fail_system(error, path);
+    fclose(stream);
+    if (ok && total > limit_bytes)
+        return FAIL(error, "%s: larger than the limit of %zu MiB for this kind of file", path,
+                    limit_bytes >> 20);
+    return ok;
+}
+
+bool file_read_at(int descriptor, const char *path, void *to, size_t length, int64_t offset, Error *error) {
+    for (size_t done = 0; done < length;) {
+        ssize_t got = pread(descriptor, (char *)to + done, length - done, offset + (int64_t)done);
+        if (got == 0)
+            return FAIL(error, "%s: the file is cut short", path);
+        if (got < 0 && errno != EINTR)
+            return fail_system(error, path);
+        done += (size_t)MAX(got, 0);
+    }
+    return true;
+}
+
+bool draft_open(Draft *draft, const char *path, Error *error) {
+    *draft = (Draft){.path = text_copy(path), .draft_path = text_format("%s.%d.draft", path, getpid())};
+    draft->stream = fopen(draft->draft_path, "wb");
+    if (draft->stream)
+        return true;
+    fail_system(error, path);
+    draft_discard(draft);
+    return false;
+}
+
+bool draft_commit(Draft *draft, Error *error) {
+    bool ok = (fflush(draft->stream) == 0 && !ferror(draft->stream) && fsync(fileno(draft->stream)) == 0 &&
+               rename(draft->draft_path, draft->path) == 0) ||
+              fail_system(error, draft->path);
+    draft_discard(draft);
+    return ok;
+}
+
+void draft_discard(Draft *draft) {
+    if (draft->stream) {
+        fclose(draft->stream);
+        unlink(draft->draft_path);
+    }
+    free(draft->path);
+    free(draft->draft_path);
+    *draft = (Draft){0};
+}
+
+bool file_write(const char *path, const void *data, size_t length, Error *error) {
+    Draft draft;
+    if (!draft_open(&draft, path, error))
+        return false;
+    fwrite(data, 1, length, draft.stream);
+    return draft_commit(&draft, error);
+}
+
+bool folder_create(const char *path, Error *error) {
+    if (folder_exists(path))
+        return true;
+    char *parent = path_folder(path);
+    bool ok = strcmp(parent, path) == 0 || folder_create(parent, error);
+    free(parent);
+    return ok && (mkdir(path, 0777) == 0 || folder_exists(path) || fail_system(error, path));
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+bool tree_remove(const char *path, Error *error) {
+    return nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT ||
+           fail_system(error, path);
+}
+
+static char *path_part(const char *path, char *(*take)(char *)) {
+    char *scratch = text_copy(path), *part = text_copy(take(scratch));
+    free(scratch);
+    return part;
+}
+
+char *path_folder(const char *path) {
+    return path_part(path, dirname);
+}
+
+char *path_join(const char *folder, const char *path) {
+    if (path[0] == '/' || !folder[0] || strcmp(folder, ".") == 0)
+        return text_copy(path);
+    return text_format("%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/", path);
+}
+
+char *path_absolute(const char *path) {
+    char *resolved = realpath(path, NULL);
+    if (resolved)
+        return resolved;
+    char *folder = path_folder(path), *name = path_part(path, basename);
+    char *parent = strcmp(folder, path) == 0 ? text_copy(folder) : path_absolute(folder);
+    if (strcmp(name, "..") == 0)
+        resolved = path_folder(parent);
+    else
+        resolved = strcmp(name, ".") == 0 ? text_copy(parent) : path_join(parent, name);
+    free(folder);
+    free(name);
+    free(parent);
+    return resolved;
+}
+
+static char *absolute_with_slash(const char *path) {
+    char *absolute = path_absolute(path), *with_slash = path_join(absolute, "");
+    free(absolute);
+    return with_slash;
+}
+
+char *path_relative(const char *path, const char *from) {
+    char *target = absolute_with_slash(path), *origin = absolute_with_slash(from);
+    size_t shared = 0;
+    for (size_t i = 0; target[i] && target[i] == origin[i]; i++)
+        if (target[i] == '/')
+            shared = i + 1;
+    Bytes relative = {0};
+    for (const char *rest = origin + shared; *rest; rest++)
+        if (*rest == '/')
+            bytes_format(&relative, "../");
+    bytes_format(&relative, "%s", target + shared);
+    if (relative.count)
+        relative.items[relative.count - 1] = '\0';
+    else
+        bytes_format(&relative, ".");
+    free(target);
+    free(origin);
+    return relative.items;
+}
