@@ -1,0 +1,59 @@
+// What every CUDA op is given, and how it fails: each gives NULL, or a message that lasts until the next.
+// An op only enqueues work. The backend checks for a failed launch once the op has returned.
+#ifndef QLC_KERNELS_CUDA_LAUNCH_CUH
+#define QLC_KERNELS_CUDA_LAUNCH_CUH
+
+#include <cuda_runtime.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "kernels/ops.h"
+
+struct MatmulLibrary;
+
+struct Launch {
+    cudaStream_t stream;
+    int capability; // major * 10 + minor
+    int processors;
+    int shared_bytes_limit; // for one block, once cudaFuncSetAttribute has allowed it
+    MatmulLibrary *matmul;
+};
+
+#define OP(name, ...) const char *cuda_##name(const name##_args &op, const Launch &launch);
+#define RUNTIME_OP(...)
+#include "kernels/ops.def"
+#undef OP
+#undef RUNTIME_OP
+
+inline const char *failure_message(const char *call, const char *reason) {
+    static thread_local char message[512];
+    snprintf(message, sizeof message, "%.*s: %s", (int)strcspn(call, "("), call, reason);
+    return message;
+}
+
+inline const char *cuda_failure(cudaError_t status, const char *call) {
+    if (status == cudaSuccess)
+        return nullptr;
+    cudaGetLastError(); // or the next launch would be blamed for it
+    return failure_message(call, cudaGetErrorString(status));
+}
+
+// Both return from the calling function if the call fails.
+#define TRY(...)                                                                                             \
+    do {                                                                                                     \
+        if (const char *failure = (__VA_ARGS__))                                                             \
+            return failure;                                                                                  \
+    } while (0)
+#define CUDA_TRY(...) TRY(cuda_failure((__VA_ARGS__), #__VA_ARGS__))
+
+__host__ __device__ constexpr int64_t divide_up(int64_t value, int64_t unit) {
+    return (value + unit - 1) / unit;
+}
+
+// Whether every row starts on a 16-byte boundary. True of an absent operand.
+inline bool rows_aligned(const Tensor &tensor) {
+    return tensor.columns == 0 || ((uintptr_t)tensor.data % 16 == 0 &&
+                                   (tensor.rows <= 1 || tensor.stride * dtype_bytes(tensor.dtype) % 16 == 0));
+}
+
+#endif
