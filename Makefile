@@ -45,6 +45,9 @@ $(BUILD)/obj/%.c.o: %.c | setup-build
 	@echo "CC $<"
 	@$(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
 
+# These let loops with comparisons and square roots vectorize, and change no value.
+$(BUILD)/obj/kernels/cpu/%.o: FILE_FLAGS := -O3 -fno-trapping-math -fno-math-errno
+
 $(BUILD)/obj/embedded.c.o: compiler/frontend/embed.sh $(LUA_SOURCES) | setup-build
 	@mkdir -p $(@D)
 	@sh $< $(LUA_SOURCES) | $(CC) -I. -x c -c - -o $@

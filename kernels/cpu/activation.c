@@ -1,0 +1,76 @@
+// Activations and their gated forms. Both are x * sigmoid(u): u = x for SiLU, and for tanh GELU, twice tanh's
+// argument. So one loop serves both, with u = x * (linear + cubic * x^2).
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/scalar.h"
+#include "kernels/cpu/span.h"
+
+typedef struct {
+    float linear, cubic;
+} Curve;
+
+static const Curve CURVES[ACTIVATION_COUNT] = {
+    [ACTIVATION_SILU] = {1, 0},
+    [ACTIVATION_GELU_TANH] = {M_2_SQRTPI * M_SQRT2, M_2_SQRTPI *M_SQRT2 * 0.044715},
+};
+
+typedef struct {
+    float value, slope;
+} Activated;
+
+static inline Activated activate(Curve curve, float x) {
+    float bend = curve.cubic * x * x, u = x * (curve.linear + bend);
+    // Taken from the side where exp cannot overflow, and with no 1 - sigmoid to cancel.
+    float decay = exp_flushed(-fabsf(u)), upper = 1 / (1 + decay), lower = decay * upper;
+    float sigmoid = u < 0 ? lower : upper;
+    return (Activated){x * sigmoid, sigmoid + upper * lower * x * (curve.linear + 3 * bend)};
+}
+
+VECTORIZED static SPAN_RULE(activation_span) {
+    Curve curve = *(const Curve *)context;
+    for (int64_t i = 0; i < span.count; i++)
+        out[0][i] = activate(curve, in[0][i]).value;
+}
+
+void cpu_activation(const activation_args *args) {
+    span_map((SpanOperands){{&args->x}, {&args->out}}, activation_span, &CURVES[args->function]);
+}
+
+VECTORIZED static SPAN_RULE(activation_backward_span) {
+    Curve curve = *(const Curve *)context;
+    for (int64_t i = 0; i < span.count; i++)
+        out[0][i] = in[1][i] * activate(curve, in[0][i]).slope;
+}
+
+void cpu_activation_backward(const activation_backward_args *args) {
+    span_map((SpanOperands){{&args->x, &args->dy}, {&args->dx}}, activation_backward_span,
+             &CURVES[args->function]);
+}
+
+VECTORIZED static SPAN_RULE(gated_span) {
+    Curve curve = *(const Curve *)context;
+    for (int64_t i = 0; i < span.count; i++)
+        out[0][i] = activate(curve, in[0][i]).value * in[1][i];
+}
+
+void cpu_gated(const gated_args *args) {
+    span_map((SpanOperands){{&args->gate, &args->up}, {&args->out}}, gated_span, &CURVES[args->function]);
+}
+
+VECTORIZED static SPAN_RULE(gated_backward_span) {
+    Curve curve = *(const Curve *)context;
+    const float *gates = in[0], *ups = in[1], *dys = in[2];
+    float *dgates = out[0], *dups = out[1], *products = out[2];
+#pragma omp simd
+    for (int64_t i = 0; i < span.count; i++) {
+        float up = ups[i], dy = dys[i];
+        Activated gate = activate(curve, gates[i]);
+        dgates[i] = dy * up * gate.slope;
+        dups[i] = dy * gate.value;
+        products[i] = gate.value * up;
+    }
+}
+
+void cpu_gated_backward(const gated_backward_args *args) {
+    span_map((SpanOperands){{&args->gate, &args->up, &args->dy}, {&args->dgate, &args->dup, &args->out}},
+             gated_backward_span, &CURVES[args->function]);
+}

@@ -1,0 +1,277 @@
+// The CPU as a device. Work runs at once, on the caller's thread and OpenMP's.
+//
+// With QLC_DELAY_ASYNC=1, work on the upload and download streams is queued instead, and runs only when
+// something waits for it. That is as late as a GPU might run it, so a missing wait gives a wrong result.
+#include "kernels/backend.h"
+
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "kernels/cpu/kernels.h"
+
+enum { LINE_BYTES = 256 };
+static const char OUT_OF_MEMORY[] = "the system has no memory left";
+
+// The point at which a stream has done this many jobs.
+typedef struct {
+    Stream stream;
+    int64_t jobs;
+} Mark;
+
+struct Event {
+    Mark mark;
+    double time_s;
+    Event *next;
+};
+
+typedef struct Job {
+    enum { JOB_LAUNCH, JOB_TRANSFER, JOB_RECORD, JOB_WAIT } kind;
+    union {
+        struct {
+            Op op;
+            Arguments args;
+        } launch;
+        struct {
+            void *to;
+            const void *from;
+            int64_t bytes;
+        } transfer;
+        Event *recorded;
+        Mark awaited;
+    };
+    struct Job *next;
+} Job;
+
+typedef struct {
+    Job *first, *last;
+    int64_t queued, done;
+} Queue;
+
+struct Device {
+    bool delaying;
+    Queue queues[STREAM_COUNT];
+    Event *events;
+    struct {
+        void *start;
+        size_t bytes;
+    } mappings[SPACE_COUNT];
+};
+
+static bool has_sound_data(Op op, const Arguments *args) {
+    if (op == OP_attention)
+        return segments_are_sound(&args->attention.segments, args->attention.q.rows, args->attention.k.rows);
+    const attention_backward_args *backward = &args->attention_backward;
+    return op != OP_attention_backward ||
+           segments_are_sound(&backward->segments, backward->q.rows, backward->k.rows);
+}
+
+static const char *run_kernel(Op op, const Arguments *args) {
+    if (!has_sound_data(op, args))
+        return "attention's segments do not cover its rows in order";
+    switch (op) {
+#define OP(name, ...)                                                                                        \
+    case OP_##name:                                                                                          \
+        cpu_##name(&args->name);                                                                             \
+        return NULL;
+#define RUNTIME_OP(...)
+#include "kernels/ops.def"
+    default:
+        return "the op has no kernel";
+    }
+}
+
+static const char *run_until(Device *device, Mark mark);
+
+static const char *run_job(Device *device, const Job *job) {
+    switch (job->kind) {
+    case JOB_LAUNCH:
+        return run_kernel(job->launch.op, &job->launch.args);
+    case JOB_TRANSFER:
+        if (job->transfer.bytes > 0)
+            memcpy(job->transfer.to, job->transfer.from, job->transfer.bytes);
+        return NULL;
+    case JOB_RECORD:
+        job->recorded->time_s = omp_get_wtime();
+        return NULL;
+    default:
+        return run_until(device, job->awaited);
+    }
+}
+
+// A job waits only for jobs submitted before it, so the recursion ends.
+static const char *run_until(Device *device, Mark mark) {
+    Queue *queue = &device->queues[mark.stream];
+    const char *failure = NULL;
+    while (!failure && queue->first && queue->done < mark.jobs) {
+        Job *job = queue->first;
+        queue->first = job->next;
+        queue->done++;
+        failure = run_job(device, job);
+        free(job);
+    }
+    return failure;
+}
+
+static const char *submit(Device *device, Stream stream, const Job *job) {
+    if (!device->delaying || stream == STREAM_COMPUTE)
+        return run_job(device, job);
+    Job *copy = malloc(sizeof *copy);
+    if (!copy)
+        return OUT_OF_MEMORY;
+    *copy = *job;
+    Queue *queue = &device->queues[stream];
+    *(queue->first ? &queue->last->next : &queue->first) = copy;
+    queue->last = copy;
+    queue->queued++;
+    return NULL;
+}
+
+// Every index names the same processors, which CPU ranks share.
+static const char *describe(int index, DeviceInfo *info) {
+    *info = (DeviceInfo){.name = "CPU",
+                         .processors = omp_get_max_threads(),
+                         .memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)};
+    return index < 0 ? "there is no such CPU" : NULL;
+}
+
+static const char *open_device(int index, Device **device) {
+    DeviceInfo info;
+    const char *failure = describe(index, &info), *delay = getenv("QLC_DELAY_ASYNC");
+    if (failure)
+        return failure;
+    *device = calloc(1, sizeof **device);
+    if (!*device)
+        return OUT_OF_MEMORY;
+    (*device)->delaying = delay && strcmp(delay, "1") == 0;
+    return NULL;
+}
+
+static void close_device(Device *device) {
+    for (int stream = 0; stream < STREAM_COUNT; stream++)
+        for (Job *job = device->queues[stream].first, *next; job; job = next) {
+            next = job->next;
+            free(job);
+        }
+    for (Event *event = device->events, *next; event; event = next) {
+        next = event->next;
+        free(event);
+    }
+    for (int space = 0; space < SPACE_COUNT; space++)
+        if (device->mappings[space].start)
+            munmap(device->mappings[space].start, device->mappings[space].bytes);
+    free(device);
+}
+
+static const char *allocate(Device *device, Space space, int64_t bytes, void **memory) {
+    if (device->mappings[space].start)
+        return "this space is allocated already";
+    size_t length = bytes ? (size_t)bytes : 1; // mmap refuses an empty mapping
+    void *start = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return "the system refused that much memory";
+    *memory = device->mappings[space].start = start;
+    device->mappings[space].bytes = length;
+    return NULL;
+}
+
+// Gives the text after `label` on the first line of the file that starts with it, or NULL.
+static char *read_line(const char *path, const char *label, char line[static LINE_BYTES]) {
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return NULL;
+    bool found = false;
+    while (!found && fgets(line, LINE_BYTES, file))
+        found = strncmp(line, label, strlen(label)) == 0;
+    fclose(file);
+    return found ? line + strlen(label) : NULL;
+}
+
+// Pages of files are left out of what is used, because the system can take them back.
+static const char *measure(Device *device, int64_t *used_bytes, int64_t *free_bytes) {
+    (void)device;
+    char line[LINE_BYTES], *text = read_line("/proc/self/statm", "", line);
+    if (!text)
+        return "/proc/self/statm cannot be read";
+    enum { MAPPED, RESIDENT, FROM_FILES, FIELDS };
+    int64_t pages[FIELDS];
+    for (int field = 0; field < FIELDS; field++)
+        pages[field] = strtoll(text, &text, 10);
+    *used_bytes = (pages[RESIDENT] - pages[FROM_FILES]) * sysconf(_SC_PAGESIZE);
+
+    text = read_line("/proc/meminfo", "MemAvailable:", line);
+    if (!text)
+        return "/proc/meminfo does not give MemAvailable";
+    *free_bytes = strtoll(text, NULL, 10) * 1024;
+    return NULL;
+}
+
+static const char *launch(Device *device, Stream stream, Op op, const Arguments *args) {
+    return submit(device, stream, &(Job){JOB_LAUNCH, .launch = {op, *args}});
+}
+
+static const char *transfer(Device *device, Stream stream, void *to, const void *from, int64_t bytes) {
+    return submit(device, stream, &(Job){JOB_TRANSFER, .transfer = {to, from, bytes}});
+}
+
+static const char *event_create(Device *device, bool timed, Event **event) {
+    (void)timed; // reading the clock costs next to nothing
+    *event = calloc(1, sizeof **event);
+    if (!*event)
+        return OUT_OF_MEMORY;
+    (*event)->next = device->events;
+    device->events = *event;
+    return NULL;
+}
+
+static Mark end_of(const Device *device, Stream stream) {
+    return (Mark){stream, device->queues[stream].queued};
+}
+
+static const char *record(Device *device, Stream stream, Event *event) {
+    const char *failure = submit(device, stream, &(Job){JOB_RECORD, .recorded = event});
+    event->mark = end_of(device, stream);
+    return failure;
+}
+
+static const char *stream_wait(Device *device, Stream stream, Event *event) {
+    return submit(device, stream, &(Job){JOB_WAIT, .awaited = event->mark});
+}
+
+static const char *host_wait(Device *device, Event *event) {
+    return run_until(device, event->mark);
+}
+
+static const char *elapsed(Device *device, Event *from, Event *to, double *seconds) {
+    const char *failure = host_wait(device, from);
+    failure = failure ? failure : host_wait(device, to);
+    *seconds = to->time_s - from->time_s;
+    return failure;
+}
+
+static const char *finish(Device *device) {
+    const char *failure = NULL;
+    for (int stream = 0; stream < STREAM_COUNT && !failure; stream++)
+        failure = run_until(device, end_of(device, (Stream)stream));
+    return failure;
+}
+
+const Backend CPU_BACKEND = {
+    .version = BACKEND_VERSION,
+    .describe = describe,
+    .open = open_device,
+    .close = close_device,
+    .allocate = allocate,
+    .measure = measure,
+    .launch = launch,
+    .transfer = transfer,
+    .event_create = event_create,
+    .record = record,
+    .stream_wait = stream_wait,
+    .host_wait = host_wait,
+    .elapsed = elapsed,
+    .finish = finish,
+};

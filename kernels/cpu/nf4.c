@@ -1,0 +1,105 @@
+// NF4 quantization and its inverse, by the rules of kernels/nf4.h. Threads take whole blocks or groups to
+// encode, and spans of the output to decode.
+#include "kernels/nf4.h"
+
+#include <math.h>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/span.h"
+
+static inline float largest_magnitude(const float *values, int64_t count) {
+    float largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = 0; i < count; i++)
+        largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
+    return largest;
+}
+
+VECTORIZED static void quantize_block(const quantize_nf4_args *args, int64_t block) {
+    int64_t first = block * NF4_BLOCK, count = smaller(NF4_BLOCK, args->x.rows * args->x.columns - first);
+    float values[NF4_BLOCK] = {0};
+    span_load(&args->x, (Span){0, first, count}, values); // x has no gaps, so it reads as one long row
+    float scale = largest_magnitude(values, NF4_BLOCK), normalizer = nf4_normalizer(scale);
+    f32_row(&args->scales, 0)[block] = scale;
+
+    int nibbles[NF4_BLOCK];
+    for (int i = 0; i < NF4_BLOCK; i++)
+        nibbles[i] = nf4_encode(values[i], normalizer);
+    uint8_t *codes = element_at(&args->codes, 0, first / 2);
+    for (int64_t i = 0; i < (count + 1) / 2; i++)
+        codes[i] = nibbles[2 * i] << 4 | nibbles[2 * i + 1];
+}
+
+void cpu_quantize_nf4(const quantize_nf4_args *args) {
+    int64_t blocks = args->scales.rows * args->scales.columns;
+#pragma omp parallel for schedule(static) if (worth_threads(&args->x))
+    for (int64_t block = 0; block < blocks; block++)
+        quantize_block(args, block);
+}
+
+static float quantize_group(const float *scales, int64_t count, float offset, uint8_t *codes) {
+    float centered[NF4_GROUP];
+    for (int64_t i = 0; i < count; i++)
+        centered[i] = scales[i] - offset;
+    float group_scale = largest_magnitude(centered, count), normalizer = nf4_normalizer(group_scale);
+    for (int64_t i = 0; i < count; i++)
+        codes[i] = scale_encode(centered[i], normalizer);
+    return group_scale;
+}
+
+void cpu_quantize_scales(const quantize_scales_args *args) {
+    int64_t blocks = args->x.rows * args->x.columns;
+    const float *scales = args->x.data;
+    float offset = blocks ? (float)(span_sum(scales, blocks) / (double)blocks) : 0;
+    *f32_row(&args->offset, 0) = offset;
+#pragma omp parallel for schedule(static) if (worth_threads(&args->x))
+    for (int64_t first = 0; first < blocks; first += NF4_GROUP)
+        f32_row(&args->group_scales, 0)[first / NF4_GROUP] = quantize_group(
+            scales + first, smaller(NF4_GROUP, blocks - first), offset, element_at(&args->scales, 0, first));
+}
+
+// Two levels, so that one load decodes a byte.
+typedef float LevelPair __attribute__((vector_size(2 * sizeof(float)), aligned(sizeof(float)), may_alias));
+
+typedef struct {
+    const dequantize_nf4_args *args;
+    LevelPair pairs[256];
+} Decoder;
+
+static float block_scale(const dequantize_nf4_args *args, int64_t block) {
+    if (args->scales.dtype == DTYPE_F32)
+        return f32_row(&args->scales, 0)[block];
+    const uint8_t *codes = args->scales.data;
+    return scale_decode(codes[block], f32_row(&args->group_scales, 0)[block / NF4_GROUP],
+                        *f32_row(&args->offset, 0));
+}
+
+// Decodes `count` elements of one block, from element `first` of the flattened matrix.
+static void decode(const Decoder *decoder, int64_t first, int64_t count, float *out) {
+    const uint8_t *codes = (const uint8_t *)decoder->args->codes.data + first / 2;
+    float scale = block_scale(decoder->args, first / NF4_BLOCK);
+    if (count == NF4_BLOCK) {
+#pragma GCC unroll 32
+        for (int i = 0; i < NF4_BLOCK / 2; i++)
+            ((LevelPair *)out)[i] = decoder->pairs[codes[i]] * scale;
+        return;
+    }
+    for (int64_t i = 0, nibble = first % 2; i < count; i++, nibble++)
+        out[i] = decoder->pairs[codes[nibble / 2]][nibble % 2] * scale;
+}
+
+static SPAN_RULE(dequantize_span) {
+    const Decoder *decoder = context;
+    int64_t first = span.row * decoder->args->out.columns + span.column;
+    for (int64_t done = 0, count; done < span.count; done += count) {
+        count = smaller(NF4_BLOCK - (first + done) % NF4_BLOCK, span.count - done);
+        decode(decoder, first + done, count, out[0] + done);
+    }
+}
+
+void cpu_dequantize_nf4(const dequantize_nf4_args *args) {
+    Decoder decoder = {.args = args};
+    for (int byte = 0; byte < 256; byte++)
+        decoder.pairs[byte] = (LevelPair){nf4_level(byte >> 4), nf4_level(byte & 15)};
+    span_map((SpanOperands){.out = {&args->out}}, dequantize_span, &decoder);
+}

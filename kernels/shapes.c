@@ -1,0 +1,451 @@
+// op_check: the types, shapes and attributes that each op accepts. Kernels trust what passes, so this is all
+// that keeps a damaged plan from reaching outside its operands. It reads no data and runs before every
+// launch.
+#include <math.h>
+
+#include "kernels/nf4.h"
+#include "kernels/ops.h"
+
+#define REQUIRE(condition, rule)                                                                             \
+    do {                                                                                                     \
+        if (!(condition))                                                                                    \
+            return rule;                                                                                     \
+    } while (0)
+
+// Far above any memory, and low enough that sums and small multiples of sizes cannot overflow.
+static const int64_t MAX_ELEMENTS = (int64_t)1 << 46;
+enum { SCRATCH_ALIGNMENT_BYTES = 256 };
+
+static bool present(Tensor t) {
+    return t.columns != 0;
+}
+
+static bool is_float(Tensor t) {
+    return dtype_is_float(t.dtype);
+}
+
+static bool is(Tensor t, Dtype dtype, int64_t rows, int64_t columns) {
+    return t.dtype == dtype && t.rows == rows && t.columns == columns;
+}
+
+static bool same_shape(Tensor a, Tensor b) {
+    return a.rows == b.rows && a.columns == b.columns;
+}
+
+static bool alike(Tensor a, Tensor b) {
+    return a.dtype == b.dtype && same_shape(a, b);
+}
+
+static bool absent_or_alike(Tensor optional, Tensor model) {
+    return !present(optional) || alike(optional, model);
+}
+
+// [1, count], or no rows for a count of zero.
+static bool is_list(Tensor t, Dtype dtype, int64_t count) {
+    return t.dtype == dtype && t.rows <= 1 && t.rows * t.columns == count;
+}
+
+static bool is_flag(int64_t value) {
+    return value == 0 || value == 1;
+}
+
+static bool is_fraction(double value) {
+    return value >= 0 && value < 1;
+}
+
+static bool is_size(double value) {
+    return value >= 0 && isfinite(value);
+}
+
+static int64_t blocks_of(int64_t count, int64_t block) {
+    return (count + block - 1) / block;
+}
+
+// ---- Elementwise
+
+static const char *check_fill(const fill_args *args) {
+    REQUIRE(is_float(args->out), "out must be float");
+    return NULL;
+}
+
+static const char *check_random(const random_args *args) {
+    REQUIRE(is_float(args->out), "out must be float");
+    REQUIRE(is_flag(args->normal), "normal must be 0 or 1");
+    return NULL;
+}
+
+static const char *check_copy(const copy_args *args) {
+    REQUIRE(is_float(args->x) && is_float(args->out), "x and out must be float");
+    REQUIRE(same_shape(args->x, args->out), "x and out must have one shape");
+    return NULL;
+}
+
+static const char *check_pad(const pad_args *args) {
+    REQUIRE(is_float(args->x) && is_float(args->out), "x and out must be float");
+    REQUIRE(args->row >= 0 && args->row <= args->out.rows - args->x.rows, "x's rows must lie inside out");
+    REQUIRE(args->column >= 0 && args->column <= args->out.columns - args->x.columns,
+            "x's columns must lie inside out");
+    return NULL;
+}
+
+static const char *elementwise(Tensor a, Tensor b, Tensor out) {
+    REQUIRE(is_float(out) && alike(a, out) && alike(b, out),
+            "operands must have one shape and one float type");
+    return NULL;
+}
+
+static const char *activated(int64_t function, Tensor a, Tensor b, Tensor out) {
+    REQUIRE(function >= 0 && function < ACTIVATION_COUNT, "function must be a known activation");
+    return elementwise(a, b, out);
+}
+
+static const char *check_scale(const scale_args *args) {
+    return elementwise(args->x, args->x, args->out);
+}
+
+static const char *check_add(const add_args *args) {
+    return elementwise(args->a, args->b, args->out);
+}
+
+static const char *check_mul(const mul_args *args) {
+    return elementwise(args->a, args->b, args->out);
+}
+
+static const char *check_div(const div_args *args) {
+    return elementwise(args->a, args->b, args->out);
+}
+
+static const char *check_activation(const activation_args *args) {
+    return activated(args->function, args->x, args->x, args->out);
+}
+
+static const char *check_activation_backward(const activation_backward_args *args) {
+    return activated(args->function, args->x, args->dy, args->dx);
+}
+
+static const char *check_gated(const gated_args *args) {
+    return activated(args->function, args->gate, args->up, args->out);
+}
+
+static const char *check_gated_backward(const gated_backward_args *args) {
+    REQUIRE(alike(args->dgate, args->dy) && alike(args->dup, args->dy) &&
+                absent_or_alike(args->out, args->dy),
+            "dgate, dup and out must have dy's shape and type");
+    return activated(args->function, args->gate, args->up, args->dy);
+}
+
+// ---- Rows
+
+static const char *check_gather_rows(const gather_rows_args *args) {
+    REQUIRE(is_float(args->table) && is_float(args->out), "table and out must be float");
+    REQUIRE(args->table.columns == args->out.columns, "table and out must be equally wide");
+    REQUIRE(is(args->indices, DTYPE_I32, args->out.rows, 1), "indices must be i32 [out's rows, 1]");
+    return NULL;
+}
+
+static const char *check_scatter_rows(const scatter_rows_args *args) {
+    REQUIRE(is_float(args->x) && args->x.dtype == args->out.dtype, "x and out must have one float type");
+    REQUIRE(args->x.columns == args->out.columns, "x and out must be equally wide");
+    REQUIRE(is(args->indices, DTYPE_I32, args->x.rows, 1), "indices must be i32 [x's rows, 1]");
+    return NULL;
+}
+
+static const char *check_scale_rows(const scale_rows_args *args) {
+    REQUIRE(is(args->factors, DTYPE_F32, args->x.rows, 1), "factors must be f32 [x's rows, 1]");
+    return elementwise(args->x, args->x, args->out);
+}
+
+static const char *grouped(Tensor values, Tensor examples, Tensor groups, Tensor sums) {
+    REQUIRE(is(values, DTYPE_F32, values.rows, 1) && is(sums, DTYPE_F32, sums.rows, 1),
+            "x and out must be f32 [n, 1]");
+    REQUIRE(is(examples, DTYPE_I32, values.rows, 1) && alike(groups, examples),
+            "examples and groups must be i32 [n, 1], with a row for each ungrouped value");
+    return NULL;
+}
+
+static const char *check_group_sum(const group_sum_args *args) {
+    return grouped(args->x, args->examples, args->groups, args->out);
+}
+
+static const char *check_group_spread(const group_spread_args *args) {
+    return grouped(args->out, args->examples, args->groups, args->x);
+}
+
+static const char *check_sum(const sum_args *args) {
+    REQUIRE(args->x.dtype == DTYPE_F32, "x must be f32");
+    REQUIRE(is(args->out, DTYPE_F32, 1, 1), "out must be f32 [1, 1]");
+    return NULL;
+}
+
+// ---- NF4
+
+static const char *quantized(Tensor matrix, Tensor codes, Tensor scales, Dtype scale_dtype) {
+    int64_t count = matrix.rows * matrix.columns;
+    REQUIRE(is_float(matrix), "the matrix must be float");
+    REQUIRE(is_list(codes, DTYPE_U8, blocks_of(count, 2)), "codes must be u8 [1, ceil(n / 2)]");
+    REQUIRE(is_list(scales, scale_dtype, blocks_of(count, NF4_BLOCK)),
+            "scales must be [1, ceil(n / 64)]: u8 with group_scales, and f32 without");
+    return NULL;
+}
+
+static const char *double_quantized(Tensor scales, Tensor group_scales, Tensor offset) {
+    REQUIRE(is_list(group_scales, DTYPE_F32, blocks_of(scales.rows * scales.columns, NF4_GROUP)),
+            "group_scales must be f32 [1, ceil(blocks / 256)]");
+    REQUIRE(is(offset, DTYPE_F32, 1, 1), "offset must be f32 [1, 1]");
+    return NULL;
+}
+
+static const char *check_quantize_nf4(const quantize_nf4_args *args) {
+    REQUIRE(args->x.rows <= 1 || args->x.stride == args->x.columns, "x must have no gaps between rows");
+    return quantized(args->x, args->codes, args->scales, DTYPE_F32);
+}
+
+static const char *check_quantize_scales(const quantize_scales_args *args) {
+    int64_t blocks = args->x.rows * args->x.columns;
+    REQUIRE(is_list(args->x, DTYPE_F32, blocks), "x must be f32 [1, blocks]");
+    REQUIRE(is_list(args->scales, DTYPE_U8, blocks), "scales must be u8 [1, blocks]");
+    return double_quantized(args->scales, args->group_scales, args->offset);
+}
+
+static const char *check_dequantize_nf4(const dequantize_nf4_args *args) {
+    bool twice = present(args->group_scales);
+    REQUIRE(twice == present(args->offset), "group_scales and offset must come together");
+    const char *broken = quantized(args->out, args->codes, args->scales, twice ? DTYPE_U8 : DTYPE_F32);
+    return broken || !twice ? broken : double_quantized(args->scales, args->group_scales, args->offset);
+}
+
+// ---- Products and dropout
+
+static const char *check_matmul(const matmul_args *args) {
+    Tensor a = args->a, b = args->b, out = args->out;
+    REQUIRE(is_flag(args->transpose_a) && is_flag(args->transpose_b), "transpose flags must be 0 or 1");
+    REQUIRE(is_float(a) && a.dtype == b.dtype, "a and b must have one float type");
+    REQUIRE(out.dtype == a.dtype || out.dtype == DTYPE_F32, "out must have a's type or be f32");
+    REQUIRE((args->transpose_a ? a.rows : a.columns) == (args->transpose_b ? b.columns : b.rows),
+            "a and b must have the same inner dimension");
+    REQUIRE(out.rows == (args->transpose_a ? a.columns : a.rows) &&
+                out.columns == (args->transpose_b ? b.rows : b.columns),
+            "out must have the product's shape");
+    REQUIRE(absent_or_alike(args->addend, out), "addend must have out's shape and type");
+    return NULL;
+}
+
+static const char *dropped(Tensor x, Tensor keys, double rate) {
+    REQUIRE(is_fraction(rate), "rate must be at least 0 and below 1");
+    REQUIRE(is(keys, DTYPE_I32, x.rows, 2), "keys must be i32 [rows, 2]");
+    return NULL;
+}
+
+static const char *check_dropout(const dropout_args *args) {
+    const char *broken = dropped(args->x, args->keys, args->rate);
+    return broken ? broken : elementwise(args->x, args->x, args->out);
+}
+
+// `wide` is x or dx, `narrow` is out or dy, and `weight` is w or dw.
+static const char *dropout_product(Tensor wide, Tensor keys, Tensor weight, Tensor narrow, double rate,
+                                   const Numbers *sites) {
+    REQUIRE(sites && sites->count >= 1 && sites->count <= MAX_DROPOUT_SITES, "there must be 1 to 3 sites");
+    for (int64_t i = 0; i < sites->count; i++)
+        REQUIRE(sites->values[i] >= 0 && sites->values[i] <= 0x1p53 &&
+                    sites->values[i] == floor(sites->values[i]),
+                "a site must be a whole number from 0 to 2^53");
+    REQUIRE(weight.rows > 0 && weight.rows % sites->count == 0 && weight.columns == wide.columns,
+            "the weight must be [sites * rank, columns]");
+    REQUIRE(is_float(wide) && is(narrow, wide.dtype, wide.rows, weight.rows),
+            "out or dy must be [rows, sites * rank], of the float type of x or dx");
+    return dropped(wide, keys, rate);
+}
+
+static const char *check_dropout_matmul(const dropout_matmul_args *args) {
+    REQUIRE(args->w.dtype == args->x.dtype, "w must have x's type");
+    return dropout_product(args->x, args->keys, args->w, args->out, args->rate, args->sites);
+}
+
+static const char *check_dropout_matmul_dx(const dropout_matmul_dx_args *args) {
+    REQUIRE(args->w.dtype == args->dy.dtype, "w must have dy's type");
+    return dropout_product(args->dx, args->keys, args->w, args->dy, args->rate, args->sites);
+}
+
+static const char *check_dropout_matmul_dw(const dropout_matmul_dw_args *args) {
+    REQUIRE(args->dw.dtype == DTYPE_F32, "dw must be f32");
+    return dropout_product(args->x, args->keys, args->dw, args->dy, args->rate, args->sites);
+}
+
+// ---- Norms
+
+static const char *normed(Tensor x, Tensor weight, Tensor result, double eps) {
+    REQUIRE(is(weight, x.dtype, 1, x.columns), "weight must be [1, columns], of x's type");
+    REQUIRE(is_size(eps), "eps must be finite and not negative");
+    return elementwise(x, x, result);
+}
+
+static const char *check_rmsnorm(const rmsnorm_args *args) {
+    return normed(args->x, args->weight, args->out, args->eps);
+}
+
+static const char *check_rmsnorm_backward(const rmsnorm_backward_args *args) {
+    REQUIRE(alike(args->dy, args->x) && absent_or_alike(args->addend, args->x) &&
+                absent_or_alike(args->out, args->x),
+            "dy, addend and out must have x's shape and type");
+    return normed(args->x, args->weight, args->dx, args->eps);
+}
+
+// ---- Attention
+
+static bool splits_into_heads(Tensor t, int64_t head_size) {
+    return head_size > 0 && head_size <= MAX_HEAD_SIZE && head_size % 8 == 0 && t.columns % head_size == 0;
+}
+
+static const char HEAD_SIZE_RULE[] =
+    "head_size must be a multiple of 8, at most 256, that divides the columns";
+
+static const char *check_rope_table(const rope_table_args *args) {
+    REQUIRE(args->frequencies && args->frequencies->count >= 1 &&
+                args->frequencies->count <= MAX_HEAD_SIZE / 2,
+            "there must be 1 to 128 frequencies");
+    REQUIRE(is(args->positions, DTYPE_I32, args->table.rows, 1), "positions must be i32 [table's rows, 1]");
+    REQUIRE(args->table.dtype == DTYPE_F32 && args->table.columns == 2 * args->frequencies->count,
+            "table must be f32, with two columns for each frequency");
+    return NULL;
+}
+
+static const char *check_rope(const rope_args *args) {
+    Tensor table = args->table;
+    REQUIRE(splits_into_heads(args->x, args->head_size), HEAD_SIZE_RULE);
+    REQUIRE(is(table, DTYPE_F32, args->x.rows, table.columns) && table.columns % 2 == 0 &&
+                table.columns <= args->head_size,
+            "table must be f32 [x's rows, 2n], with 2n at most head_size");
+    REQUIRE(is_flag(args->inverse), "inverse must be 0 or 1");
+    return elementwise(args->x, args->x, args->out);
+}
+
+static const char *check_attention(const attention_args *args) {
+    Tensor q = args->q, k = args->k;
+    REQUIRE(is_float(q) && k.dtype == q.dtype, "q and k must have one float type");
+    REQUIRE(alike(args->v, k), "v must have k's shape and type");
+    REQUIRE(alike(args->out, q), "out must have q's shape and type");
+    REQUIRE(splits_into_heads(k, args->head_size), HEAD_SIZE_RULE);
+    REQUIRE(q.columns % k.columns == 0, "the query heads must be a multiple of the key heads");
+    REQUIRE(q.rows <= k.rows && k.rows <= INT32_MAX, "keys must be no fewer than queries, and below 2^31");
+    REQUIRE(is(args->segments, DTYPE_I32, args->segments.rows, SEGMENT_COLUMNS),
+            "segments must be i32 [n, 5]");
+    REQUIRE(is(args->lse, DTYPE_F32, q.rows, q.columns / args->head_size),
+            "lse must be f32 [queries, query heads]");
+    REQUIRE(args->window >= 0 && args->window <= INT32_MAX, "window must be at least 0 and below 2^31");
+    return NULL;
+}
+
+static const char *check_attention_backward(const attention_backward_args *args) {
+    REQUIRE(alike(args->dout, args->q) && alike(args->dq, args->q),
+            "dout and dq must have q's shape and type");
+    REQUIRE(alike(args->dk, args->k) && alike(args->dv, args->k), "dk and dv must have k's shape and type");
+    return check_attention(&(attention_args){args->q, args->k, args->v, args->segments, args->out, args->lse,
+                                             .head_size = args->head_size, .window = args->window});
+}
+
+// ---- Head and optimizer
+
+static const char *check_logprob(const logprob_args *args) {
+    REQUIRE(is_float(args->logits), "logits must be float");
+    REQUIRE(is(args->tokens, DTYPE_I32, args->logits.rows, 1), "tokens must be i32 [logits' rows, 1]");
+    REQUIRE(is(args->out, DTYPE_F32, args->logits.rows, 1), "out must be f32 [logits' rows, 1]");
+    REQUIRE(absent_or_alike(args->slope, args->logits), "slope must have the logits' shape and type");
+    return NULL;
+}
+
+static const char *check_sum_squares(const sum_squares_args *args) {
+    REQUIRE(args->x.dtype == DTYPE_F32, "x must be f32");
+    REQUIRE(is(args->total, DTYPE_F32, 1, 1), "total must be f32 [1, 1]");
+    return NULL;
+}
+
+static const char *check_adamw(const adamw_args *args) {
+    Tensor parameter = args->parameter;
+    REQUIRE(parameter.dtype == DTYPE_F32 && alike(args->gradient, parameter) &&
+                alike(args->mean, parameter) && alike(args->variance, parameter),
+            "parameter, gradient, mean and variance must be f32, of one shape");
+    REQUIRE(is(args->norm_squared, DTYPE_F32, 1, 1), "norm_squared must be f32 [1, 1]");
+    REQUIRE(is(args->schedule, DTYPE_F32, 1, 3), "schedule must be f32 [1, 3]");
+    REQUIRE(is_fraction(args->beta1) && is_fraction(args->beta2), "betas must be at least 0 and below 1");
+    REQUIRE(is_size(args->eps) && is_size(args->weight_decay) && is_size(args->clip),
+            "eps, weight_decay and clip must be finite and not negative");
+    return NULL;
+}
+
+// ---- Ops without a kernel
+
+static const char *check_load(const load_args *args) {
+    REQUIRE(is_float(args->out), "out must be float");
+    REQUIRE(args->source && args->name, "source and name must be given");
+    return NULL;
+}
+
+static const char *check_feed(const feed_args *args) {
+    REQUIRE(args->name, "name must be given");
+    return NULL;
+}
+
+static const char *check_report(const report_args *args) {
+    REQUIRE(is(args->x, DTYPE_F32, 1, 1), "x must be f32 [1, 1]");
+    REQUIRE(args->name, "name must be given");
+    REQUIRE(is_flag(args->root), "root must be 0 or 1");
+    return NULL;
+}
+
+static const char *check_record(const record_args *args) {
+    REQUIRE(args->event >= 0, "event must not be negative");
+    return NULL;
+}
+
+static const char *check_wait(const wait_args *args) {
+    REQUIRE(args->event >= 0, "event must not be negative");
+    return NULL;
+}
+
+// ---- What holds for every op
+
+static const char *operand_rules(const OperandInfo *info, Tensor t) {
+    if (!present(t))
+        return info->optional ? NULL : "a required operand is absent";
+    REQUIRE((unsigned)t.dtype < DTYPE_COUNT, "an operand has an unknown type");
+    REQUIRE(t.rows >= 0 && t.columns > 0, "an operand has a negative size");
+    REQUIRE(t.stride >= t.columns || (t.stride == 0 && !info->written),
+            "a stride must be at least the columns, or 0 for an input");
+    int64_t width = t.stride ? t.stride : t.columns;
+    REQUIRE(width <= MAX_ELEMENTS && t.rows <= MAX_ELEMENTS / width, "an operand is too large");
+    REQUIRE((uintptr_t)t.data % dtype_bytes(t.dtype) == 0, "an operand must be aligned to its element");
+    REQUIRE(!info->scratch ||
+                (is(t, DTYPE_U8, 1, t.columns) && (uintptr_t)t.data % SCRATCH_ALIGNMENT_BYTES == 0),
+            "scratch must be u8 [1, n], aligned to 256 bytes");
+    return NULL;
+}
+
+static const char *own_rules(Op op, const Arguments *args) {
+    switch (op) {
+#define OP(name, ...)                                                                                        \
+    case OP_##name:                                                                                          \
+        return check_##name(&args->name);
+#define RUNTIME_OP OP
+#include "kernels/ops.def"
+    default:
+        return "the op is unknown";
+    }
+}
+
+const char *op_check(Op op, const Arguments *args) {
+    REQUIRE((unsigned)op < OP_COUNT, "the op is unknown");
+    int64_t scratch_bytes = 0;
+    for (int i = 0; i < OPS[op].operand_count; i++) {
+        const char *broken = operand_rules(&OPS[op].operands[i], args->operands[i]);
+        if (broken)
+            return broken;
+        if (OPS[op].operands[i].scratch)
+            scratch_bytes = args->operands[i].columns;
+    }
+    const char *broken = own_rules(op, args);
+    if (broken)
+        return broken;
+    // A CPU's plan carries no scratch, so the CUDA backend itself refuses to go without.
+    REQUIRE(scratch_bytes == 0 || scratch_bytes >= op_scratch(op, args).least_bytes, "scratch is too small");
+    return NULL;
+}
