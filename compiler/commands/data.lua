@@ -1,0 +1,164 @@
+-- qlc data: the examples as the model sees them.
+local IGNORED = require("native.tokens").IGNORED
+local data = require "data"
+local json = require "native.json"
+local problem = require "frontend.problem"
+local summaries = require "data.summary"
+local system = require "native.system"
+
+local SHOWN_BY_DEFAULT = 3
+local OPEN, CLOSE = "⟦", "⟧"
+local TRAINED_COLOUR, PLAIN_COLOUR = "\27[32m", "\27[0m"
+
+---@param example Example
+---@param origin Origin
+local function write_json(example, origin)
+  local ids, labels = table.concat(example.ids, ","), table.concat(example.labels, ",")
+  io.stdout:write(('{"input_ids":[%s],"labels":[%s],"split":"%s"}\n'):format(ids, labels, origin.split))
+end
+
+---Splits an example wherever training starts or stops. Nothing predicts the first token.
+---@param example Example
+---@return { trained: boolean, ids: integer[] }[]
+local function stretches(example)
+  local found = {}
+  for position, id in ipairs(example.ids) do
+    local trained = position > 1 and example.labels[position] ~= IGNORED
+    if #found == 0 or found[#found].trained ~= trained then
+      found[#found + 1] = { trained = trained, ids = {} }
+    end
+    table.insert(found[#found].ids, id)
+  end
+  return found
+end
+
+---Decodes ever longer prefixes, since a decoder treats the start of a text specially. A character whose bytes
+---lie in two stretches goes to the second.
+---@param tokenizer? userdata
+---@return fun(ids: integer[]): string the text that these ids add to those before
+local function running_decoder(tokenizer)
+  local seen, shown = {}, 0
+  return function(ids)
+    table.move(ids, 1, #ids, #seen + 1, seen)
+    local text = tokenizer and tokenizer:decode(seen) or table.concat(seen, " ")
+    while text:sub(-3) == "\u{FFFD}" do
+      text = text:sub(1, -4)
+    end
+    local added = text:sub(shown + 1)
+    shown = math.max(shown, #text)
+    return added
+  end
+end
+
+---@param example Example
+---@param origin Origin
+---@param tokenizer? userdata without one, the ids are shown
+local function show(example, origin, tokenizer)
+  system.print(("== %s (%s): %s, %d trained%s\n"):format(
+    origin.file and ("%s:%d"):format(origin.file, origin.line) or "example " .. origin.line,
+    origin.split,
+    summaries.counted(#example.ids, "token"),
+    summaries.targets(example.labels),
+    example.truncated and ", truncated" or ""
+  ))
+  local coloured = system.is_terminal(1) and (os.getenv "NO_COLOR" or "") == ""
+  local decode = running_decoder(tokenizer)
+  for _, stretch in ipairs(stretches(example)) do
+    if stretch.trained then
+      io.stdout:write(coloured and TRAINED_COLOUR or "")
+      system.print(OPEN .. decode(stretch.ids) .. CLOSE)
+      io.stdout:write(coloured and PLAIN_COLOUR or "")
+    else
+      system.print(decode(stretch.ids))
+    end
+  end
+  system.print "\n\n"
+end
+
+---@param name string
+---@param lengths integer[]
+---@return string
+local function length_line(name, lengths)
+  table.sort(lengths)
+  local function percentile(percent)
+    return lengths[(#lengths * percent + 99) // 100]
+  end
+  local line = "%s lengths: min %d, median %d, 90%% %d, 99%% %d, max %d\n"
+  return line:format(name, lengths[1], percentile(50), percentile(90), percentile(99), lengths[#lengths])
+end
+
+---@param recipe table
+---@param source table
+---@param config table
+---@param limit integer
+local function write_text(recipe, source, config, limit)
+  local shown = {}
+  local summary = data.prepare(recipe, source, config, nil, function(example, origin)
+    shown[#shown + 1] = #shown < limit and { example = example, origin = origin } or nil
+  end)
+  local path = #shown > 0 and recipe.settings.data.kind ~= "synthetic" and source:file "tokenizer.json"
+  local tokenizer = path and require("native.tokenizer").open(path) or nil
+  for _, item in ipairs(shown) do
+    show(item.example, item.origin, tokenizer)
+  end
+  if #shown > 0 then
+    local total = summaries.counted(summary.train.examples + summary.eval.examples, "example")
+    system.print(("Showing %d of %s; trained tokens are in %s%s.\n"):format(#shown, total, OPEN, CLOSE))
+  end
+  system.print(data.describe(summary) .. "\n")
+  for _, split in ipairs { "train", "eval" } do
+    system.print(summary[split].examples > 0 and length_line(split, summary[split].lengths) or "")
+  end
+end
+
+---@param recipe table
+---@param source table
+---@param config table
+---@param limit number
+local function write_lines(recipe, source, config, limit)
+  local count = 0
+  local summary = data.prepare(recipe, source, config, nil, function(example, origin)
+    count = count + 1
+    if count <= limit then
+      write_json(example, origin)
+    end
+  end)
+  if next(summary.dropped) or summary.truncated > 0 then
+    system.notify(data.describe(summary))
+  end
+end
+
+---@param text? string
+---@return integer?
+local function parse_limit(text)
+  local limit = text and text:find "^%d+$" and math.tointeger(tonumber(text))
+  if text and not limit then
+    error(problem.new(("--limit takes a number of examples, not '%s'"):format(text), problem.USAGE))
+  end
+  return limit
+end
+
+---@type Command
+return {
+  summary = "show the examples as the model sees them, with trained tokens marked",
+  operands = { "RECIPE" },
+  flags = {
+    { name = "--json", help = "write a line for each example, with input_ids and labels" },
+    { name = "--limit", value = "N", help = ("how many to show (%d; --json: all)"):format(SHOWN_BY_DEFAULT) },
+  },
+  run = function(options, path)
+    local limit = parse_limit(options.limit)
+    local recipe = require("frontend.recipe").load(path, options.set)
+    local source = require("hub").locate(recipe.settings.model, recipe.where "model")
+    local config = json.read(source:file "config.json")
+    if options.json then
+      write_lines(recipe, source, config, limit or math.huge)
+    else
+      write_text(recipe, source, config, limit or SHOWN_BY_DEFAULT)
+    end
+    local written, cause = io.stdout:flush()
+    if not written then
+      problem.raise("standard output", "%s", cause)
+    end
+  end,
+}

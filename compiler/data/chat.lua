@@ -1,0 +1,197 @@
+-- Conversations through the model's chat template, which is found where transformers looks for it.
+local files = require "native.files"
+local jinja = require "data.jinja"
+local json = require "native.json"
+local messages = require "data.messages"
+local problem = require "frontend.problem"
+local responses = require "data.responses"
+
+local chats = {}
+
+local TEMPLATE_MAX_BYTES = 1 << 20
+
+local CHATML = "{% for message in messages %}"
+  .. "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+  .. "{% endfor %}"
+  .. "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
+---@alias Render fun(turns: table[], add_generation_prompt?: boolean): string, Span[]
+
+---@class Style a template, and what has been learned of its habits
+---@field template table
+---@field frame? Frame for rows without chat_template_kwargs
+---@field writes_argument_text? boolean
+
+---@class Chat
+---@field vocabulary Vocabulary
+---@field find fun(name: string): table? compiles the model's template of that name
+---@field styles table<string, Style>
+local Chat = {}
+Chat.__index = Chat
+
+---Like Python's text files, this drops a byte-order mark and reads CRLF as a newline.
+---@param path string
+---@return table template
+local function compile_file(path)
+  return jinja.compile(files.read(path, TEMPLATE_MAX_BYTES):gsub("^\u{FEFF}", ""):gsub("\r\n", "\n"), path)
+end
+
+---@param choice table the recipe's model.chat_template
+---@param place string
+---@param vocabulary Vocabulary
+---@return table template
+local function recipe_template(choice, place, vocabulary)
+  if choice.file then
+    return compile_file(choice.file)
+  elseif choice.text then
+    return jinja.compile(choice.text, "the chat_template at " .. place)
+  end
+  for _, token in ipairs { "<|im_start|>", "<|im_end|>" } do
+    if not vocabulary.tokenizer:id(token) then
+      problem.raise(place, 'chat_template = "chatml" needs the token %s, which this tokenizer lacks', token)
+    end
+  end
+  return jinja.compile(CHATML, "chatml")
+end
+
+---@param source table the model's files
+---@param vocabulary Vocabulary
+---@param name "default"|"tool_use"
+---@return table? template
+local function model_template(source, vocabulary, name)
+  local path = source:file "chat_template.jinja"
+  if path then
+    path = name == "default" and path or source:file(("additional_chat_templates/%s.jinja"):format(name))
+    return path and compile_file(path)
+  end
+  local stored = vocabulary.settings.chat_template
+  for _, entry in ipairs(json.is_array(stored) and stored or { { name = "default", template = stored } }) do
+    if type(entry) == "table" and entry.name == name and type(entry.template) == "string" then
+      return jinja.compile(entry.template, "the chat_template in " .. source:file "tokenizer_config.json")
+    end
+  end
+end
+
+---@param recipe table
+---@param source table the model's files
+---@param vocabulary Vocabulary
+---@return Chat
+function chats.open(recipe, source, vocabulary)
+  local choice, place = recipe.settings.model.chat_template, recipe.where "model.chat_template"
+  local default = choice and recipe_template(choice, place, vocabulary)
+    or model_template(source, vocabulary, "default")
+  if not default then
+    problem.raise(
+      nil,
+      'the row has messages, but %s has no chat template; set chat_template to a Jinja file or to "chatml" '
+        .. "in the model at %s",
+      vocabulary.model,
+      place
+    )
+  end
+  local function find(name)
+    return not choice and model_template(source, vocabulary, name) or nil
+  end
+  local styles = { default = { template = default } }
+  return setmetatable({ vocabulary = vocabulary, find = find, styles = styles }, Chat)
+end
+
+---@param extras Extras
+---@return Style
+function Chat:style(extras)
+  local styles = self.styles
+  if extras.tools and not styles.tool_use then
+    local template = self.find "tool_use"
+    styles.tool_use = template and { template = template } or styles.default
+  end
+  return extras.tools and styles.tool_use or styles.default
+end
+
+---@param template table
+---@param extras Extras
+---@return Render
+function Chat:renderer(template, extras)
+  local variables = { tools = json.null, documents = json.null }
+  for _, layer in ipairs { self.vocabulary.special, extras.options or {}, { tools = extras.tools } } do
+    for name, value in pairs(layer) do
+      variables[name] = value
+    end
+  end
+  return function(turns, add_generation_prompt)
+    variables.messages, variables.add_generation_prompt = turns, add_generation_prompt or false
+    return template:render(variables)
+  end
+end
+
+---Whether arguments that are already JSON text come out as they went in.
+---@param template table
+---@return boolean
+function Chat:writes_argument_text(template)
+  local arguments = '{"probe":"probe"}'
+  local call = { id = "call00001", type = "function" }
+  call["function"] = { name = "probe", arguments = arguments }
+  local turns = {
+    { role = "user", content = "?" },
+    { role = "assistant", content = "", tool_calls = { call } },
+  }
+  local rendered, text = pcall(self:renderer(template, {}), turns)
+  if not rendered and not problem.is(text) then
+    error(text, 0)
+  end
+  return rendered and text:find(arguments, 1, true) ~= nil
+end
+
+---@param style Style
+---@param turns table[]
+function Chat:encode_arguments_once(style, turns)
+  for _, message in ipairs(turns) do
+    if message.tool_calls then
+      if style.writes_argument_text == nil then
+        style.writes_argument_text = self:writes_argument_text(style.template)
+      end
+      if not style.writes_argument_text then
+        messages.decode_arguments(message)
+      end
+    end
+  end
+end
+
+---@param style Style
+---@param options? table
+---@return Frame
+function Chat:frame(style, options)
+  if style.frame and not options then
+    return style.frame
+  end
+  -- A template kept for tool use may insist on a list of tools.
+  local extras = { options = options, tools = style ~= self.styles.default and {} or nil }
+  local frame = responses.frame(self:renderer(style.template, extras), self.vocabulary)
+  if not options then
+    style.frame = frame
+  end
+  return frame
+end
+
+---@param turns table[] as messages.read gives them
+---@param extras Extras
+---@param first_trained? integer the first message that may be trained; nil trains every token
+---@return Example
+function Chat:encode(turns, extras, first_trained)
+  if #turns == 0 then
+    return { ids = {}, labels = {} }
+  end
+  local style = self:style(extras)
+  self:encode_arguments_once(style, turns)
+  local render = self:renderer(style.template, extras)
+  local text, spans = render(turns)
+  if not first_trained then
+    spans = nil
+  elseif style.template.has_generation_tags then
+    spans = responses.tagged(render, turns, first_trained, spans)
+  else
+    spans = responses.find(render, turns, first_trained, text, self:frame(style, extras.options))
+  end
+  return self.vocabulary:encode(text, spans, false)
+end
+
+return chats

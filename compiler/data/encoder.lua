@@ -1,0 +1,166 @@
+-- One row to one example, as a pure function of the row, the recipe and the model's files.
+local IGNORED = require("native.tokens").IGNORED
+local chats = require "data.chat"
+local json = require "native.json"
+local messages = require "data.messages"
+local problem = require "frontend.problem"
+local rows = require "data.rows"
+local summaries = require "data.summary"
+local vocabularies = require "data.vocabulary"
+
+local encoder = {}
+
+---@class Example
+---@field ids integer[]
+---@field labels integer[] unshifted, and -100 where not trained
+---@field truncated? boolean
+
+---@alias Encode fun(row: table): Example?, string? the example, or nil and why the row is dropped
+
+---@class Encoding what the shapes share; rows of ids never open the tokenizer, nor plain text the template
+---@field vocabulary fun(): Vocabulary
+---@field chat fun(): Chat
+---@field vocabulary_size integer
+---@field train_all boolean
+
+---@generic T
+---@param open fun(): T
+---@return fun(): T
+local function once(open)
+  local value
+  return function()
+    value = value or open()
+    return value
+  end
+end
+
+---@param row table
+---@param column string
+---@param length? integer that of input_ids
+---@return any[]?
+local function list_column(row, column, length)
+  local list = row[column]
+  if list ~= nil and not json.is_array(list) then
+    rows.refuse(column, "a list of integers", list)
+  elseif list and length and #list ~= length then
+    problem.raise(nil, "%s has %d items, but input_ids has %d", column, #list, length)
+  end
+  return list
+end
+
+---@param value any
+---@param bound integer
+---@return integer? value nil unless it is a whole number from 0 to bound - 1
+local function below(value, bound)
+  local integer = math.type(value) and math.tointeger(value)
+  return integer and integer >= 0 and integer < bound and integer or nil
+end
+
+---@type table<string, fun(row: table, encoding: Encoding): Example>
+local BY_SHAPE = {}
+
+function BY_SHAPE.input_ids(row, encoding)
+  local ids, size = list_column(row, "input_ids"), encoding.vocabulary_size
+  local labels, mask = list_column(row, "labels", #ids) or ids, list_column(row, "attention_mask", #ids)
+  local example = { ids = {}, labels = {} }
+  local function token(column, list, position, alternative)
+    return below(list[position], size)
+      or rows.refuse(
+        ("item %d of %s"):format(position, column),
+        ("%san id in the model's vocabulary, 0 to %d"):format(alternative, size - 1),
+        list[position]
+      )
+  end
+  for position = 1, #ids do
+    local attended = not mask and 1 or below(mask[position], 2)
+    if not attended then
+      rows.refuse(("item %d of attention_mask"):format(position), "0 or 1", mask[position])
+    elseif attended == 1 then
+      local kept = #example.ids + 1
+      example.ids[kept] = token("input_ids", ids, position, "")
+      example.labels[kept] = labels[position] == IGNORED and IGNORED
+        or token("labels", labels, position, "-100 or ")
+    end
+  end
+  return example
+end
+
+function BY_SHAPE.text(row, encoding)
+  if type(row.text) ~= "string" then
+    rows.refuse("text", "a string", row.text)
+  end
+  return encoding.vocabulary():encode_plain(row.text, 0)
+end
+
+---@param row table
+---@param turns table[]
+---@param first_trained integer assistant turns before this message belong to the prompt
+---@param encoding Encoding
+---@return Example
+local function encode_conversation(row, turns, first_trained, encoding)
+  local chat = encoding.chat()
+  return chat:encode(turns, messages.extras(row), not encoding.train_all and first_trained or nil)
+end
+
+function BY_SHAPE.messages(row, encoding)
+  return encode_conversation(row, messages.read(row.messages, "messages"), 1, encoding)
+end
+
+function BY_SHAPE.completion(row, encoding)
+  if type(row.prompt) == "string" and type(row.completion) == "string" then
+    local prompt_bytes = encoding.train_all and 0 or #row.prompt
+    return encoding.vocabulary():encode_plain(row.prompt .. row.completion, prompt_bytes)
+  end
+  local turns = messages.read(row.prompt, "prompt", "user")
+  local completion, first_trained = messages.read(row.completion, "completion", "assistant"), #turns + 1
+  table.move(completion, 1, #completion, first_trained, turns)
+  return encode_conversation(row, turns, first_trained, encoding)
+end
+
+---Applies max_length, and drops an example that teaches nothing.
+---@param example Example
+---@param settings table the recipe's data
+---@return Example?
+---@return string? reason
+local function fit(example, settings)
+  local length, max_length = #example.ids, settings.max_length
+  if summaries.targets(example.labels) == 0 then
+    return nil, "untrained"
+  elseif length <= max_length then
+    return example
+  elseif settings.overlong == "error" then
+    local message = 'the row has %d tokens, but max_length is %d and overlong is "error"'
+    problem.raise(nil, message, length, max_length)
+  elseif settings.overlong == "drop" then
+    return nil, "overlong"
+  end
+  local labels = table.move(example.labels, 1, max_length, 1, {})
+  if summaries.targets(labels) == 0 then
+    return nil, "long_prompt"
+  end
+  return { ids = table.move(example.ids, 1, max_length, 1, {}), labels = labels, truncated = true }
+end
+
+---@param recipe table
+---@param source table the model's files
+---@param config table config.json
+---@return Encode
+function encoder.new(recipe, source, config)
+  local settings = recipe.settings.data
+  local encoding = { vocabulary_size = config.vocab_size, train_all = recipe.settings.loss.on == "all" }
+  encoding.vocabulary = once(function()
+    return vocabularies.open(source, config)
+  end)
+  encoding.chat = once(function()
+    return chats.open(recipe, source, encoding.vocabulary())
+  end)
+  return function(row)
+    local adapted = rows.adapt(row, settings)
+    if not adapted then
+      return nil, "skipped"
+    end
+    return fit(BY_SHAPE[rows.shape(adapted, settings)](adapted, encoding), settings)
+  end
+end
+
+return encoder

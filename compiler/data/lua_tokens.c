@@ -1,0 +1,114 @@
+// native.tokens: the token file's writer for Lua, and the seeded choices that decide what goes into it.
+#include <inttypes.h>
+
+#include "compiler/frontend/host.h"
+#include "runtime/base/hash.h"
+#include "runtime/format/tokens.h"
+
+static const char WRITER[] = "data.tokens";
+
+// Copies a list of integers into an array that stays on the stack, so that raising cannot leak it.
+static void *push_array(lua_State *lua, int list, size_t *count) {
+    luaL_checktype(lua, list, LUA_TTABLE);
+    *count = lua_rawlen(lua, list);
+    int32_t *items = lua_newuserdatauv(lua, *count * sizeof *items, 0);
+    for (size_t i = 0; i < *count; i++, lua_pop(lua, 1)) {
+        lua_rawgeti(lua, list, (lua_Integer)i + 1);
+        items[i] = (int32_t)luaL_checkinteger(lua, -1);
+    }
+    return items;
+}
+
+static TokensWriter *check_writer(lua_State *lua) {
+    TokensWriter **writer = luaL_checkudata(lua, 1, WRITER);
+    luaL_argcheck(lua, *writer, 1, "the writer is closed");
+    return *writer;
+}
+
+// writer:append(ids, labels): an example of one segment.
+static int append(lua_State *lua) {
+    size_t length, label_count;
+    Example example = {.segment_count = 1, .ids = push_array(lua, 2, &length)};
+    example.labels = push_array(lua, 3, &label_count);
+    luaL_argcheck(lua, label_count == length, 3, "expected a label for each id");
+    example.length = example.segment_lengths[0] = (int32_t)length;
+    Error error;
+    return tokens_append(check_writer(lua), &example, &error) ? 0 : host_raise(lua, &error);
+}
+
+// writer:finish(train, eval): each lists examples, numbered from 0. Gives the hash in 16 hexadecimal digits.
+static int finish(lua_State *lua) {
+    const uint32_t *splits[SPLIT_COUNT];
+    size_t split_sizes[SPLIT_COUNT];
+    for (int split = 0; split < SPLIT_COUNT; split++)
+        splits[split] = push_array(lua, 2 + split, &split_sizes[split]);
+    uint64_t hash;
+    Error error;
+    if (!tokens_finish(check_writer(lua), splits, split_sizes, &hash, &error))
+        return host_raise(lua, &error);
+    return host_push_owned(lua, text_format("%016" PRIx64, hash));
+}
+
+static int close_writer(lua_State *lua) {
+    TokensWriter **writer = luaL_checkudata(lua, 1, WRITER);
+    tokens_writer_free(*writer);
+    *writer = NULL;
+    return 0;
+}
+
+// create(path or nil): a writer. Closing it unfinished leaves no file.
+static int create(lua_State *lua) {
+    const char *path = luaL_optstring(lua, 1, NULL);
+    TokensWriter **writer = lua_newuserdatauv(lua, sizeof *writer, 0);
+    Error error;
+    *writer = tokens_create(path, &error);
+    luaL_setmetatable(lua, WRITER);
+    return *writer ? 1 : host_raise(lua, &error);
+}
+
+// shuffle(list, seed): permutes a list of integers in place.
+static int shuffle_list(lua_State *lua) {
+    uint64_t seed = (uint64_t)luaL_checkinteger(lua, 2);
+    size_t count;
+    uint32_t *items = push_array(lua, 1, &count);
+    shuffle(items, count, seed);
+    for (size_t i = 0; i < count; i++) {
+        lua_pushinteger(lua, items[i]);
+        lua_rawseti(lua, 1, (lua_Integer)i + 1);
+    }
+    return 0;
+}
+
+// random_ids(seed, example, length, vocabulary_size)
+static int random_ids(lua_State *lua) {
+    uint64_t seed = hash_combine((uint64_t)luaL_checkinteger(lua, 1), (uint64_t)luaL_checkinteger(lua, 2));
+    lua_Integer length = luaL_checkinteger(lua, 3), vocabulary_size = luaL_checkinteger(lua, 4);
+    luaL_argcheck(lua, vocabulary_size > 0, 4, "the vocabulary is empty");
+    lua_newtable(lua);
+    for (lua_Integer i = 1; i <= length; i++) {
+        lua_pushinteger(lua, (lua_Integer)(hash_combine(seed, (uint64_t)i) % (uint64_t)vocabulary_size));
+        lua_rawseti(lua, -2, i);
+    }
+    return 1;
+}
+
+int native_open_tokens(lua_State *lua) {
+    static const luaL_Reg methods[] = {
+        {"append", append},     {"finish", finish}, {"__close", close_writer},
+        {"__gc", close_writer}, {NULL, NULL},
+    };
+    static const luaL_Reg functions[] = {
+        {"create", create},
+        {"shuffle", shuffle_list},
+        {"random_ids", random_ids},
+        {NULL, NULL},
+    };
+    luaL_newmetatable(lua, WRITER);
+    luaL_setfuncs(lua, methods, 0);
+    lua_pushvalue(lua, -1);
+    lua_setfield(lua, -2, "__index");
+    luaL_newlib(lua, functions);
+    lua_pushinteger(lua, LABEL_IGNORED);
+    lua_setfield(lua, -2, "IGNORED");
+    return 1;
+}

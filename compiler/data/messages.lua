@@ -1,0 +1,123 @@
+-- A row's conversation, checked and brought into the form that chat templates expect.
+local json = require "native.json"
+local problem = require "frontend.problem"
+local rows = require "data.rows"
+
+local messages = {}
+
+---@param object table
+---@param key string
+---@param value any
+---@return table copy with the same order of keys
+local function with(object, key, value)
+  local keys, copy = json.keys(object), {}
+  for _, name in ipairs(keys) do
+    copy[name] = object[name]
+  end
+  copy[key] = value
+  return json.object(copy, keys)
+end
+
+---@param part any
+---@return boolean
+local function is_text_part(part)
+  return rows.is_object(part) and part.type == "text"
+end
+
+---@param parts table[] such as { type = "text", text = "..." }
+---@param name string
+---@return string
+local function join_parts(parts, name)
+  local texts = {}
+  for position, part in ipairs(parts) do
+    texts[position] = is_text_part(part) and (part.text or part.value)
+    if type(texts[position]) ~= "string" then
+      rows.refuse(("part %d of %s"):format(position, name), "text, as qlc trains on text only", part)
+    end
+  end
+  return table.concat(texts)
+end
+
+---@param message any
+---@param name string
+---@return table
+local function read_message(message, name)
+  if not rows.is_object(message) or type(message.role) ~= "string" then
+    rows.refuse(name, "an object with a role and content", message)
+  end
+  local content = message.content
+  message = rows.drop_nulls(with(message, "content", content))
+  if message.tool_calls ~= nil and not json.is_array(message.tool_calls) then
+    rows.refuse("tool_calls in " .. name, "a list", message.tool_calls)
+  end
+  local is_result = message.role == "tool" or message.role == "ipython" -- may be any JSON value
+  local only_calls = message.content == nil and message.tool_calls
+  if json.is_array(content) and (not is_result or is_text_part(content[1])) then
+    message.content = join_parts(content, name)
+  elseif type(content) ~= "string" and not is_result and not only_calls then
+    rows.refuse("the content of " .. name, "a string", content)
+  end
+  return message
+end
+
+---@param value any a column's
+---@param column string
+---@param role? string who speaks, if the value is a bare string
+---@return table[] turns a new list
+function messages.read(value, column, role)
+  if role and type(value) == "string" then
+    return { json.object({ role = role, content = value }, { "role", "content" }) }
+  elseif not json.is_array(value) then
+    rows.refuse(column, role and "a string or a list of messages" or "a list of messages", value)
+  end
+  local turns = {}
+  for position, message in ipairs(value) do
+    turns[position] = read_message(message, ("message %d of %s"):format(position, column))
+  end
+  return turns
+end
+
+---@class Extras what a row gives the template beside its messages
+---@field tools? table[]
+---@field options? table chat_template_kwargs
+
+---@param row table
+---@return Extras
+function messages.extras(row)
+  local tools, options = row.tools, row.chat_template_kwargs
+  if type(tools) == "string" then
+    local decoded, mistake = json.decode(tools == "" and "null" or tools)
+    tools = mistake and problem.raise("tools", "%s", mistake) or decoded
+  end
+  tools = tools ~= json.null and tools or nil
+  if tools ~= nil and not json.is_array(tools) then
+    rows.refuse("tools", "a list", tools)
+  elseif options ~= nil and (type(options) ~= "table" or options[1] ~= nil) then
+    rows.refuse("chat_template_kwargs", "an object", options)
+  end
+  return { tools = tools, options = options }
+end
+
+---@param call any
+---@return any call with its arguments as an object, if they were the JSON text of one
+local function decode_call(call)
+  if not rows.is_object(call) then
+    return call
+  elseif call["function"] then
+    return with(call, "function", decode_call(call["function"]))
+  end
+  local arguments = type(call.arguments) == "string" and json.decode(call.arguments)
+  return rows.is_object(arguments) and with(call, "arguments", arguments) or call
+end
+
+---For templates that encode a tool call's arguments themselves.
+---@param message table one that `read` made; it is changed
+function messages.decode_arguments(message)
+  local calls = {}
+  for position, call in ipairs(message.tool_calls) do
+    calls[position] = decode_call(call)
+  end
+  message.tool_calls = calls
+end
+
+return messages

@@ -1,0 +1,134 @@
+-- Row shapes: applies a recipe's `columns` and `format`, and tells which shape the result has.
+local json = require "native.json"
+local problem = require "frontend.problem"
+
+local rows = {}
+
+-- In order of precedence, for a row that has the columns of several.
+local SHAPES = {
+  { name = "input_ids", "input_ids" },
+  { name = "completion", "prompt", "completion" },
+  { name = "messages", "messages" },
+  { name = "text", "text" },
+}
+
+---@param value any
+---@return boolean
+function rows.is_object(value)
+  return type(value) == "table" and not json.is_array(value)
+end
+
+---Refuses a value, naming it and what it should have been.
+---@param name string
+---@param expected string
+---@param value any
+function rows.refuse(name, expected, value)
+  local found = value == nil and "nothing" or json.encode(value)
+  local cut = utf8.offset(found, 61)
+  found = cut and found:sub(1, cut - 1) .. "..." or found
+  problem.raise(nil, "%s must be %s; found %s", name, expected, found)
+end
+
+---Tables exported to JSON write null for a column that a row lacks.
+---@param object table
+---@return table object
+function rows.drop_nulls(object)
+  for key, value in pairs(object) do
+    if value == json.null then
+      object[key] = nil
+    end
+  end
+  return object
+end
+
+---@param row table
+---@return string
+local function column_list(row)
+  local names = json.keys(row)
+  return #names > 0 and table.concat(names, ", ") or "none"
+end
+
+---@param row table
+---@param columns table<string, string> the row's name for each of ours
+local function rename(row, columns)
+  local values = {}
+  for _, name in ipairs(json.keys(columns)) do
+    values[name] = row[columns[name]]
+    if values[name] == nil then
+      local message = 'columns.%s names "%s", which this row lacks; its columns are %s'
+      problem.raise(nil, message, name, columns[name], column_list(row))
+    end
+  end
+  for name, value in pairs(values) do
+    row[name] = value
+  end
+end
+
+---@param row table as the reader gives it; it is changed
+---@param settings table the recipe's data
+---@return table? row nil if `format` skips it
+function rows.adapt(row, settings)
+  if settings.columns then
+    rename(row, settings.columns)
+  end
+  rows.drop_nulls(row)
+  if not settings.format then
+    return row
+  end
+  local result = settings.format(row)
+  if result ~= nil and not rows.is_object(result) then
+    rows.refuse("the result of format", "a row such as { text = ... }, or nil", result)
+  end
+  return result
+end
+
+---A guess at the setting that would make the row usable.
+---@param row table
+---@return string?
+local function columns_line(row)
+  local texts = {}
+  for _, name in ipairs(json.keys(row)) do
+    local value = row[name]
+    if type(value) == "table" and rows.is_object(value[1]) and value[1].role then
+      return ("columns = { messages = %q }"):format(name)
+    elseif type(value) == "string" and value ~= "" and not ("_" .. name:lower()):find "_id$" then
+      texts[#texts + 1] = name
+    end
+  end
+  if #texts > 1 then
+    return ("columns = { prompt = %q, completion = %q }"):format(texts[1], texts[#texts])
+  end
+  return texts[1] and ("columns = { text = %q }"):format(texts[1])
+end
+
+---@param row table
+---@param settings table
+local function refuse_shape(row, settings)
+  local message = ("%s %s, but a row needs text, messages, prompt with completion, or input_ids"):format(
+    settings.format and "format returned the columns" or "the columns found are",
+    column_list(row)
+  )
+  local line = not settings.format and columns_line(row)
+  problem.raise(nil, "%s%s", message, line and ". Name yours in dataset { ... }, such as:\n  " .. line or "")
+end
+
+---@param row table an adapted row
+---@param settings table the recipe's data
+---@return "input_ids"|"completion"|"messages"|"text"
+function rows.shape(row, settings)
+  local named = not settings.format and settings.columns or {}
+  local first
+  for _, shape in ipairs(SHAPES) do
+    local present, asked_for = true, false
+    for _, column in ipairs(shape) do
+      present, asked_for = present and row[column] ~= nil, asked_for or named[column] ~= nil
+    end
+    if present and asked_for then
+      return shape.name
+    end
+    first = first or present and shape.name
+  end
+  return first or refuse_shape(row, settings)
+end
+
+return rows

@@ -1,0 +1,107 @@
+-- The counts that preparing data yields, and their wording.
+local IGNORED = require("native.tokens").IGNORED
+
+local summaries = {}
+
+---@class SplitSummary
+---@field examples integer
+---@field tokens integer
+---@field targets integer trained tokens; an example's first is never one
+---@field lengths integer[] in the split's order
+
+---@class Summary
+---@field hash string of the examples and the splits
+---@field shuffle boolean
+---@field dropped table<string, integer> rows, by reason
+---@field truncated integer
+---@field train SplitSummary
+---@field eval SplitSummary
+
+local REASONS = {
+  { "skipped", "skipped by format" },
+  { "overlong", "longer than max_length" },
+  { "long_prompt", "whose prompt fills max_length" },
+  { "untrained", "with no token to train" },
+}
+
+---@param shuffle boolean
+---@return Summary
+function summaries.new(shuffle)
+  local function split()
+    return { examples = 0, tokens = 0, targets = 0, lengths = {} }
+  end
+  return { shuffle = shuffle, dropped = {}, truncated = 0, train = split(), eval = split() }
+end
+
+---@param labels integer[]
+---@return integer
+function summaries.targets(labels)
+  local targets = 0
+  for position = 2, #labels do
+    targets = targets + (labels[position] == IGNORED and 0 or 1)
+  end
+  return targets
+end
+
+---@param summary Summary
+---@param split "train"|"eval"
+---@param example Example
+function summaries.count(summary, split, example)
+  local counts = summary[split]
+  counts.examples = counts.examples + 1
+  counts.tokens = counts.tokens + #example.ids
+  counts.targets = counts.targets + summaries.targets(example.labels)
+  summary.truncated = summary.truncated + (example.truncated and 1 or 0)
+end
+
+---@param count integer
+---@param noun string
+---@return string such as "1,200 rows"
+function summaries.counted(count, noun)
+  local digits = tostring(count):reverse():gsub("%d%d%d", "%0,"):reverse()
+  return ("%s %s%s"):format(digits:gsub("^,", ""), noun, count == 1 and "" or "s")
+end
+local counted = summaries.counted
+
+---@param summary Summary
+---@return string[]
+local function dropped_rows(summary)
+  local parts = {}
+  for _, reason in ipairs(REASONS) do
+    local count = summary.dropped[reason[1]]
+    parts[#parts + 1] = count and ("dropped %s %s"):format(counted(count, "row"), reason[2])
+  end
+  return parts
+end
+
+---@param summary Summary one with no training example
+---@return string
+function summaries.explain_empty(summary)
+  local parts = dropped_rows(summary)
+  if summary.dropped.long_prompt or summary.dropped.overlong then
+    parts[#parts + 1] = "raise max_length"
+  end
+  return table.concat(parts, "; ")
+end
+
+---One line, and a second if rows were dropped or truncated. It has no final newline.
+---@param summary Summary
+---@return string
+function summaries.describe(summary)
+  local train = summary.train
+  local text = ("%s of %s, %s"):format(
+    counted(train.examples, "training example"),
+    counted(train.tokens, "token"),
+    counted(train.targets, "target")
+  )
+  if summary.eval.examples > 0 then
+    text = text .. "; " .. counted(summary.eval.examples, "evaluation example")
+  end
+  local losses = dropped_rows(summary)
+  if summary.truncated > 0 then
+    losses[#losses + 1] = ("truncated %s to max_length"):format(counted(summary.truncated, "row"))
+  end
+  return #losses > 0 and text .. "\n" .. table.concat(losses, "; ") or text
+end
+
+return summaries
