@@ -1,0 +1,198 @@
+-- Checks a recipe's tree against stdlib.lua, and turns it into plain settings with the defaults filled in.
+local json = require "native.json"
+local library = require "frontend.library"
+local problem = require "frontend.problem"
+local stdlib = require "stdlib"
+local suggest = require "frontend.suggest"
+local tree = require "frontend.tree"
+local values = require "frontend.values"
+
+local unsupported = stdlib.unsupported
+
+---A position in the recipe. `places` is shared, and collects where each given key was written.
+---@class Cursor
+---@field key string such as "train.optimizer.lr"; "" at the top
+---@field name string|integer the key's last part
+---@field places table<string, string>
+
+---@type fun(field: Field, node: Node, cursor: Cursor): any
+local check_node
+
+---@param cursor Cursor
+---@param name string|integer
+---@return Cursor
+local function descend(cursor, name)
+  local key = cursor.key == "" and tostring(name) or cursor.key .. "." .. name
+  return { key = key, name = name, places = cursor.places }
+end
+
+---@param node Node
+---@param format string
+---@param ... any
+local function refuse(node, format, ...)
+  problem.raise(node.origin.place, format, ...)
+end
+
+---@param field Field
+---@param node Node
+---@param cursor Cursor
+local function refuse_value(field, node, cursor)
+  local found, hint = tree.describe(node), ""
+  if values.is_listed(node.value, unsupported.words[cursor.key]) then
+    refuse(node, "%s = %s is not supported by this version", cursor.key, found)
+  elseif type(node.value) == "string" then
+    hint = suggest.hint(node.value, field.kind == "span" and { "epoch" } or field.words or {})
+  end
+  refuse(node, "%s: expected %s, found %s%s", cursor.key, values.expected(field), found, hint)
+end
+
+---@param fields table<string, Field>
+---@param node Node
+---@param cursor Cursor
+local function check_keys(fields, node, cursor)
+  local owner = node.constructor or cursor.name
+  local later = unsupported.keys[owner] or {}
+  for _, key in ipairs(library.sorted_keys(node.children)) do
+    local child, only = node.children[key], later[key] and later[key].only
+    if type(key) ~= "string" then
+      refuse(child, "%s: found %s without a key", owner, tree.describe(child))
+    elseif later[key] and (only == nil or child.value ~= only) then
+      local allowed = only ~= nil and ", except as " .. tree.describe { value = only } or ""
+      refuse(child, "%s is not supported by this version%s", descend(cursor, key).key, allowed)
+    elseif not fields[key] and not later[key] then
+      local names = json.keys(fields)
+      local hint = suggest.hint(key, names)
+      refuse(child, "unknown key '%s' in %s%s", key, owner,
+        hint ~= "" and hint or "; the keys are " .. table.concat(names, ", "))
+    end
+  end
+end
+
+-- What ties a table's settings together, by the table's name.
+---@type table<string, fun(settings: table, children: table<string, Node>)>
+local finish = {}
+
+function finish.model(settings, children)
+  settings.folder, settings.id = settings.source.folder, settings.source.id
+  settings.kind, settings.source = nil, nil
+  if settings.folder and settings.revision ~= stdlib.constructors.model.fields.revision.default then
+    refuse(children.revision, "model.revision is for hub models, and %s is a folder", settings.folder)
+  end
+  settings.revision = settings.id and settings.revision
+end
+
+function finish.train(settings, children)
+  if children.steps and children.epochs then
+    refuse(children.steps, "give train.steps or train.epochs, not both")
+  end
+  settings.epochs = not settings.steps and settings.epochs or nil
+end
+
+function finish.dataset(settings, children)
+  if settings.eval and settings.holdout > 0 then
+    refuse(children.eval, "give data.eval or data.holdout, not both")
+  end
+end
+
+function finish.synthetic(settings, children)
+  if settings.prompt_length >= settings.length then
+    local format = "data.prompt_length: expected less than the length of %d, found %d"
+    refuse(children.prompt_length, format, settings.length, settings.prompt_length)
+  end
+end
+
+function finish.recipe(settings)
+  settings.kind = nil
+end
+
+---@param fields table<string, Field>
+---@param node Node
+---@param cursor Cursor
+---@return table
+local function check_table(fields, node, cursor)
+  check_keys(fields, node, cursor)
+  local owner, settings = node.constructor or cursor.name, { kind = node.constructor }
+  for _, key in ipairs(json.keys(fields)) do
+    local field = fields[key]
+    local child = node.children[key] or tree.from_default(field.default)
+    if child then
+      settings[key] = check_node(field, child, descend(cursor, key))
+    elseif field.required then
+      refuse(node, "%s lacks '%s': %s", owner, key, values.expected(field))
+    end
+  end
+  if finish[owner] then
+    finish[owner](settings, node.children)
+  end
+  return settings
+end
+
+---@param field Field
+---@param node Node
+---@return boolean
+local function is_fitting_list(field, node)
+  if not node.children or node.constructor then
+    return false
+  end
+  local keys = library.sorted_keys(node.children)
+  for position, key in ipairs(keys) do
+    if key ~= position then
+      return false
+    end
+  end
+  return #keys >= field.min and #keys <= (field.max or math.huge)
+end
+
+---@param field Field
+---@param node Node
+---@param cursor Cursor
+---@return any[]?
+local function check_list(field, node, cursor)
+  if not is_fitting_list(field, node) then
+    return nil
+  end
+  local most, items = unsupported.lengths[cursor.key], {}
+  if most and #node.children > most then
+    refuse(node.children[most + 1], "%s: more than %d is not supported by this version", cursor.key, most)
+  end
+  for position, item in ipairs(node.children) do
+    local name = field.named_by and tree.item_name(item, field.named_by)
+    local item_cursor = descend(cursor, type(name) == "string" and name or position)
+    items[position] = check_node(field.item, item, item_cursor)
+  end
+  return items
+end
+
+---@param field Field
+---@param node Node
+---@param cursor Cursor
+---@return any setting nil if the field does not take the value
+local function read_node(field, node, cursor)
+  if field.kind == "choice" and values.is_listed(node.constructor, field.constructors) then
+    return check_table(stdlib.constructors[node.constructor].fields, node, cursor)
+  elseif field.kind == "choice" then
+    return values.is_listed(node.value, field.words) and { kind = node.value } or nil
+  elseif field.kind == "table" then
+    return node.children and not node.constructor and check_table(field.fields, node, cursor) or nil
+  elseif field.kind == "list" then
+    return values.is_listed(node.value, field.words) and node.value or check_list(field, node, cursor)
+  end
+  return values.read(field, node)
+end
+
+function check_node(field, node, cursor)
+  cursor.places[cursor.key] = node.origin and node.origin.place
+  local setting = read_node(field, tree.expand(field, node), cursor)
+  if setting == nil then
+    refuse_value(field, node, cursor)
+  end
+  return setting
+end
+
+---@param recipe Node
+---@return table settings
+---@return table<string, string> places by key, for the keys that were given
+return function(recipe)
+  local cursor = { key = "", name = "recipe", places = { [""] = recipe.origin.place } }
+  return check_table(stdlib.constructors.recipe.fields, recipe, cursor), cursor.places
+end

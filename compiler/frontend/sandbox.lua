@@ -1,0 +1,138 @@
+-- Runs a recipe's Lua with its own globals and under the limits, and remembers where its tables were written.
+local json = require "native.json"
+local library = require "frontend.library"
+local limits = require "frontend.limits"
+local native_limits = require "native.limits"
+local problem = require "frontend.problem"
+local source = require "frontend.source"
+local suggest = require "frontend.suggest"
+
+local sandbox = {}
+
+---@class Origin
+---@field place string "file:line" or "--set KEY"
+---@field file? string paths are relative to its folder; without one, to the current folder
+
+---@type table<table, { file: string, layout: Layout }>
+local written = setmetatable({}, { __mode = "k" })
+local loading = false
+local STRING_METATABLE = getmetatable ""
+
+local RESTORE = setmetatable({}, {
+  __close = function()
+    STRING_METATABLE.__index, loading = string, false
+  end,
+})
+
+---Every call into a recipe's code goes through here.
+---@param place string for errors that have no line of their own
+---@param action function
+---@param argument? any
+---@return any
+local function enter(place, action, argument)
+  local _ <close> = RESTORE
+  STRING_METATABLE.__index = library.string_methods
+  return (limits.call(place, action, argument))
+end
+
+---Calls an action that uses `run_file` or `evaluate`.
+---@param place string
+---@param action function
+---@return any
+function sandbox.load(place, action)
+  loading = true
+  return enter(place, action)
+end
+
+---Wraps a recipe's function of one row. A column that holds null reads as nil.
+---@param action function
+---@param place string
+---@return fun(row: any): any
+function sandbox.row_function(action, place)
+  return function(row)
+    for column, value in pairs(type(row) == "table" and row or {}) do
+      if value == json.null then
+        row[column] = nil
+      end
+    end
+    return enter(place, action, row)
+  end
+end
+
+---@param file string
+---@param line integer
+---@return Origin
+local function origin_at(file, line)
+  return { place = file .. ":" .. line, file = file }
+end
+
+---The line of a recipe file that is running.
+---@return Origin?
+function sandbox.caller()
+  local file, line = native_limits.place((coroutine.running()))
+  return file and origin_at(file, line)
+end
+
+---Where a table's key was written, or the table itself.
+---@param container table
+---@param key? any
+---@return Origin?
+function sandbox.origin(container, key)
+  local record = written[container]
+  if not record then
+    return nil
+  end
+  local layout, repeated = record.layout, record.layout.repeated
+  if repeated then
+    problem.raise(origin_at(record.file, repeated.line).place, "'%s' is set twice in one table", repeated.key)
+  end
+  return origin_at(record.file, layout.lines[key] or layout.line)
+end
+
+---@param vocabulary table<string, function>
+---@return table
+local function environment(vocabulary)
+  local globals = library.globals()
+  for name, value in pairs(vocabulary) do
+    globals[name] = value
+  end
+  return setmetatable(globals, {
+    __index = function(_, name)
+      library.refuse_withheld(name)
+      error(("undefined global '%s'%s"):format(name, suggest.hint(name, json.keys(globals))))
+    end,
+  })
+end
+
+---@param path string
+---@param text string
+local function check_syntax(path, text)
+  local chunk, message = load(text, "=", "t")
+  if not chunk then
+    local line, cause = tostring(message):match "^:(%d+): (.*)$"
+    problem.raise(line and path .. ":" .. line or path, "%s", cause or message)
+  end
+end
+
+---@param path string
+---@param text string
+---@param vocabulary table<string, function>
+---@return any value what the file returns
+function sandbox.run_file(path, text, vocabulary)
+  check_syntax(path, text)
+  local instrumented, layouts = source.instrument(text)
+  local chunk = assert(load(instrumented, "=" .. path, "t", environment(vocabulary)))
+  return (chunk(function(number, container)
+    written[container] = loading and { file = path, layout = layouts[number] } or nil
+    return container
+  end))
+end
+
+---@param expression string
+---@param vocabulary table<string, function>
+---@return any
+function sandbox.evaluate(expression, vocabulary)
+  return assert(load("return (" .. expression .. "\n)", "@--set", "t", environment(vocabulary)))()
+end
+
+return sandbox

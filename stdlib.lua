@@ -1,0 +1,296 @@
+-- The recipe vocabulary and its schema, as data. compiler/frontend/ checks recipes against it.
+
+---@class Field
+---@field kind string a checker in frontend/values.lua, or "table", "list" or "choice"
+---@field about? string one line for the reference
+---@field default? any a table with a `kind` stands for that constructor, called with nothing
+---@field required? boolean
+---@field min? number with `max`, inclusive limits on a number or on a list's length
+---@field max? number
+---@field above? number with `below`, exclusive limits
+---@field below? number
+---@field words? string[] strings that are taken as they are
+---@field constructors? string[]
+---@field shorthand? string the constructor that a lone string is passed to
+---@field fields? table<string, Field> of a table
+---@field item? Field of a list
+---@field single? boolean a lone string is a list of one
+---@field named_by? string the key by which a list's items are addressed
+---@field minutes? boolean a span may be in minutes
+---@field excludes? string a sibling key that cannot be given with this one, and that deriving replaces
+
+---@class Constructor
+---@field about string
+---@field positional? string the field that takes the values written without a key
+---@field fields table<string, Field>
+
+local MAX_COUNT = (1 << 31) - 1
+local MAX_TOKENS = 1 << 24
+
+---@param about string
+---@return Field
+local function seed(about)
+  return { kind = "integer", default = 0, min = 0, max = 1 << 53, about = about }
+end
+
+---@param about string
+---@return Constructor
+local function schedule(about)
+  local warmup = { kind = "span", default = 0, min = 0, about = "how long the rate takes to rise from 0" }
+  return { about = about, fields = { warmup = warmup } }
+end
+
+---@param meaning string
+---@return Field
+local function column(meaning)
+  return { kind = "text", about = "the column that holds " .. meaning }
+end
+
+---@type table<string, Constructor>
+local constructors = {}
+
+constructors.recipe = {
+  about = "a whole job; a recipe file returns one",
+  fields = {
+    model = {
+      kind = "choice", required = true, constructors = { "model" }, shorthand = "model",
+      about = "the base model",
+    },
+    quant = {
+      kind = "choice", default = { kind = "nf4" }, constructors = { "nf4" }, words = { "none" },
+      about = "how the base model's linear weights are stored",
+    },
+    precision = {
+      kind = "word", default = "auto", words = { "auto", "bf16", "fp32" },
+      about = "the compute type; auto is bf16 on a GPU and fp32 on a CPU",
+    },
+    adapters = {
+      kind = "list", default = { { kind = "lora" } }, min = 1, named_by = "name",
+      item = { kind = "choice", constructors = { "lora" } },
+      about = "the adapters on the base model",
+    },
+    loss = {
+      kind = "choice", default = { kind = "sft" }, constructors = { "sft" },
+      about = "what training minimises",
+    },
+    data = {
+      kind = "choice", required = true, constructors = { "dataset", "synthetic" }, shorthand = "dataset",
+      about = "the examples",
+    },
+    train = {
+      kind = "table", default = {}, about = "the optimizer's steps",
+      fields = {
+        global_batch = {
+          kind = "integer", default = 8, min = 1, max = 1 << 20,
+          about = "examples in one optimizer step, over all devices",
+        },
+        epochs = {
+          kind = "number", default = 1, above = 0, max = 1000000, excludes = "steps",
+          about = "passes over the data; may be fractional",
+        },
+        steps = {
+          kind = "integer", min = 1, max = MAX_COUNT, excludes = "epochs",
+          about = "optimizer steps, in place of epochs",
+        },
+        optimizer = {
+          kind = "choice", default = { kind = "adamw" }, constructors = { "adamw" },
+          about = "the update rule",
+        },
+        schedule = {
+          kind = "choice", default = { kind = "linear" }, constructors = { "linear", "cosine", "constant" },
+          about = "how the learning rate changes",
+        },
+        clip = { kind = "number", default = 1, min = 0, about = "the largest gradient norm; 0 is no limit" },
+        seed = seed "seeds new adapters, dropout and each epoch's order",
+        eval_every = { kind = "span", default = "epoch", min = 1, about = "the time between evaluations" },
+        save_every = {
+          kind = "span", default = "15min", min = 1, minutes = true,
+          about = "the time between checkpoints",
+        },
+        keep = { kind = "integer", default = 2, min = 1, max = MAX_COUNT, about = "checkpoints kept" },
+      },
+    },
+    hardware = {
+      kind = "choice", default = "local", constructors = { "gpus", "cpu" }, words = { "local" },
+      about = "what the plan is for; local is this machine",
+    },
+    execution = {
+      kind = "table", default = {}, about = "pins for what the compiler would choose",
+      fields = {
+        micro_batch_tokens = {
+          kind = "integer", min = 2, max = MAX_TOKENS,
+          about = "the most tokens in one forward pass",
+        },
+        recompute = {
+          kind = "word", words = { "none", "all" },
+          about = "which layers run again in the backward pass, to save memory",
+        },
+        fuse = { kind = "boolean", default = true, about = "whether neighbouring ops are merged" },
+      },
+    },
+    output = { kind = "path", about = "the folder for results; out/<recipe name> unless given" },
+  },
+}
+
+constructors.model = {
+  about = "a Hugging Face model",
+  positional = "source",
+  fields = {
+    source = { kind = "model", required = true, about = "a folder or a hub id" },
+    revision = { kind = "text", default = "main", about = "a hub model's branch, tag or commit" },
+    chat_template = {
+      kind = "template", words = { "chatml" },
+      about = "replaces the model's chat template: a name, a file or Jinja text",
+    },
+    weights = {
+      kind = "word", words = { "random" },
+      about = "seeded random weights, to rehearse or time a job from config.json alone",
+    },
+  },
+}
+
+constructors.nf4 = {
+  about = "4-bit NormalFloat, as in bitsandbytes",
+  fields = {
+    double_quant = { kind = "boolean", default = true, about = "whether the scales are quantized too" },
+  },
+}
+
+constructors.lora = {
+  about = "a low-rank adapter",
+  fields = {
+    name = { kind = "name", default = "adapter", about = "its folder's name in the output" },
+    rank = { kind = "integer", default = 16, min = 1, max = 4096, about = "the inner dimension" },
+    alpha = { kind = "number", default = 32, above = 0, about = "the update is scaled by alpha / rank" },
+    dropout = { kind = "number", default = 0, min = 0, below = 1, about = "dropout on the adapter's input" },
+    targets = {
+      kind = "list", default = "all-linear", words = { "all-linear" }, min = 1, item = { kind = "selector" },
+      about = "the linear modules to adapt",
+    },
+    from = { kind = "path", about = "a PEFT folder to start from, whose saved settings hold" },
+    trainable = { kind = "boolean", default = true, about = "whether training changes it" },
+    scale = { kind = "number", default = 1, about = "multiplies the adapter's own scaling" },
+  },
+}
+
+constructors.sft = {
+  about = "cross-entropy on the next token",
+  fields = {
+    on = { kind = "word", default = "response", words = { "response", "all" }, about = "the tokens trained" },
+  },
+}
+
+constructors.dataset = {
+  about = "rows from files",
+  positional = "files",
+  fields = {
+    files = {
+      kind = "list", required = true, min = 1, single = true, item = { kind = "path" },
+      about = "JSONL files, read in order",
+    },
+    max_length = {
+      kind = "integer", default = 1024, min = 2, max = MAX_TOKENS,
+      about = "the most tokens in an example",
+    },
+    columns = {
+      kind = "table", about = "the files' names for the standard columns",
+      fields = {
+        text = column "plain text",
+        messages = column "a conversation",
+        tools = column "a conversation's tools",
+        prompt = column "the prompt",
+        completion = column "the answer",
+        input_ids = column "token ids",
+        labels = column "the labels of token ids",
+        attention_mask = column "the mask of token ids",
+      },
+    },
+    format = { kind = "callback", about = "turns a row into a standard row, or into nil to skip it" },
+    shuffle = { kind = "boolean", default = true, about = "false keeps the rows in file order" },
+    limit = { kind = "integer", min = 1, max = MAX_COUNT, about = "the most rows used, after shuffling" },
+    holdout = {
+      kind = "number", default = 0, min = 0, below = 1, excludes = "eval",
+      about = "the fraction of rows kept for evaluation",
+    },
+    eval = { kind = "path", excludes = "holdout", about = "a file of evaluation rows" },
+    seed = seed "seeds the shuffle that comes before limit and holdout",
+    overlong = {
+      kind = "word", default = "truncate", words = { "truncate", "drop", "error" },
+      about = "what becomes of an example longer than max_length",
+    },
+  },
+}
+
+constructors.synthetic = {
+  about = "random tokens, for timing",
+  fields = {
+    examples = { kind = "integer", required = true, min = 1, max = MAX_COUNT, about = "how many" },
+    length = { kind = "integer", required = true, min = 2, max = MAX_TOKENS, about = "tokens in each" },
+    prompt_length = {
+      kind = "integer", default = 0, min = 0, max = MAX_TOKENS,
+      about = "leading tokens that are not trained",
+    },
+    seed = seed "seeds the tokens",
+  },
+}
+
+constructors.adamw = {
+  about = "Adam with decoupled weight decay",
+  fields = {
+    lr = { kind = "number", default = 2e-4, min = 0, about = "the peak learning rate" },
+    betas = {
+      kind = "list", default = { 0.9, 0.999 }, min = 2, max = 2,
+      item = { kind = "number", min = 0, below = 1 },
+      about = "the decay of the first and second moments",
+    },
+    eps = { kind = "number", default = 1e-8, above = 0, about = "added to the update's divisor" },
+    weight_decay = { kind = "number", default = 0, min = 0, about = "decay per unit of learning rate" },
+  },
+}
+
+constructors.linear = schedule "after the warm-up, a straight line to 0"
+constructors.cosine = schedule "after the warm-up, half a cosine to 0"
+constructors.constant = schedule "after the warm-up, the peak rate"
+
+constructors.gpus = {
+  about = "NVIDIA GPUs of one kind",
+  positional = "gpu",
+  fields = {
+    gpu = { kind = "text", required = true, about = 'the kind, such as "H100" or "A100-80GB"' },
+    count = { kind = "integer", default = 1, min = 1, about = "how many" },
+    memory = { kind = "size", about = "caps the GPU memory that one rank takes, CUDA's own share included" },
+    host_memory = { kind = "size", about = "caps the host memory that one rank takes" },
+  },
+}
+
+constructors.cpu = {
+  about = "training without a GPU",
+  fields = {
+    count = { kind = "integer", default = 1, min = 1, about = "how many ranks" },
+    memory = { kind = "size", about = "caps the memory that one rank takes" },
+  },
+}
+
+-- What this version knows by name and refuses. A key, listed under its table's name, may hold its `only`.
+local unsupported = {
+  constructors = { "dpo", "orpo", "fp4", "int8", "result" },
+  words = { precision = { "fp16", "fp8" } },
+  ---@type table<string, table<string, { only: any }>>
+  keys = {
+    recipe = { parallel = { only = "auto" } },
+    model = { architecture = {} },
+    lora = {
+      rslora = { only = false }, dora = { only = false }, trainable = { only = true },
+      train_tokens = {}, modules_to_save = {},
+    },
+    dataset = { hub = {}, split = {}, revision = {}, max_prompt_length = {} },
+    columns = { chosen = {}, rejected = {} },
+    adamw = { bits = { only = 32 } },
+    gpus = { count = { only = 1 }, per_node = { only = 1 } },
+    cpu = { count = { only = 1 } },
+    execution = { offload = { only = false }, stream_weights = { only = false } },
+  },
+  lengths = { adapters = 1 },
+}
+
+return { constructors = constructors, unsupported = unsupported }
