@@ -1,0 +1,117 @@
+// A warp's 16 rows of a matrix product, in the register layout that mma.sync and wgmma share. Lane l has
+// rows l / 4 and l / 4 + 8 and, of each 8 columns, the pair that starts at 2 * (l % 4).
+#ifndef QLC_KERNELS_CUDA_ATTENTION_FRAGMENTS_CUH
+#define QLC_KERNELS_CUDA_ATTENTION_FRAGMENTS_CUH
+
+#include <type_traits>
+
+#include "kernels/cuda/attention/elements.cuh"
+#include "kernels/cuda/attention/walk.cuh"
+
+namespace attention {
+
+constexpr int FRAGMENT_ROWS = 16;
+constexpr int QUAD = 4; // lanes that share a row
+
+template <typename Element> constexpr bool IS_BF16 = std::is_same_v<Element, nv_bfloat16>;
+
+// `half` picks one of the lane's two rows.
+__device__ inline int fragment_row(int half) {
+    return threadIdx.x % WARP / QUAD + 8 * half;
+}
+
+__device__ inline int lane_column() {
+    return threadIdx.x % QUAD * 2;
+}
+
+template <int COLUMNS> struct Fragment {
+    float values[COLUMNS / 8][4];
+
+    // Calls visit(value, half, column), where `column` leaves out lane_column() and so is a constant.
+    template <typename Visit> __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < COLUMNS / 2; i++)
+            visit(values[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + i % 2);
+    }
+    __device__ float at(int half, int column) const {
+        return values[column / 8][2 * half + column % 2];
+    }
+};
+
+template <typename Element> __device__ uint32_t pack_pair(float low, float high) {
+    uint32_t pair;
+    if constexpr (IS_BF16<Element>)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// A fragment rounded to 16 bits, as the left operand of another product: four registers for 16 columns.
+template <typename Element, int COLUMNS> struct Weights {
+    uint32_t pairs[COLUMNS / 16][4];
+
+    __device__ void pack(const Fragment<COLUMNS> &fragment) {
+#pragma unroll
+        for (int i = 0; i < COLUMNS / 4; i++)
+            pairs[i / 4][i % 4] =
+                pack_pair<Element>(fragment.at(i % 2, i / 2 * 8), fragment.at(i % 2, i / 2 * 8 + 1));
+    }
+};
+
+// Word w of lane l becomes word l of lane w, within each quad.
+__device__ inline void transpose_in_quad(uint32_t (&words)[QUAD]) {
+#pragma unroll
+    for (int bit = 1; bit < QUAD; bit *= 2) {
+        bool upper = threadIdx.x & bit;
+#pragma unroll
+        for (int w = 0; w < QUAD; w++) {
+            if (w & bit)
+                continue;
+            uint32_t received = __shfl_xor_sync(ALL_LANES, upper ? words[w] : words[w + bit], bit);
+            words[w] = upper ? received : words[w];
+            words[w + bit] = upper ? words[w + bit] : received;
+        }
+    }
+}
+
+// Where a warp's fragments lie in a job's rows and head.
+struct Place {
+    int row, column;
+};
+
+// Writes factors[half] * fragment, 16 bytes a lane, leaving out what lies past the tile or the head.
+template <typename Element, int COLUMNS>
+__device__ void store_fragment(const Tensor &tensor, const Job &job, int head_size, Place place,
+                               const Fragment<COLUMNS> &fragment, const float (&factors)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        int row = place.row + fragment_row(half), column = place.column + threadIdx.x % QUAD * 8;
+        Element *target = element_at<Element>(tensor, job.tile.start + row, job.head * head_size + column);
+#pragma unroll
+        for (int first = 0; first < COLUMNS; first += 8 * QUAD) {
+            uint32_t words[QUAD];
+#pragma unroll
+            for (int w = 0; w < QUAD; w++)
+                words[w] = pack_pair<Element>(fragment.at(half, first + 8 * w) * factors[half],
+                                              fragment.at(half, first + 8 * w + 1) * factors[half]);
+            transpose_in_quad(words);
+            if (row < job.tile.rows && column + first < head_size)
+                *reinterpret_cast<uint4 *>(target + first) = {words[0], words[1], words[2], words[3]};
+        }
+    }
+}
+
+template <Side SIDE, typename Element, int COLUMNS>
+__device__ void store_gradients(const Problem &problem, const Job &job, Place place,
+                                const Fragment<COLUMNS> &scored, const Fragment<COLUMNS> &weighed) {
+    const Operands &own = problem.sides[SIDE];
+    store_fragment<Element>(own.scored_gradient, job, problem.head_size, place, scored,
+                            {problem.scale, problem.scale});
+    if (SIDE == KEYS)
+        store_fragment<Element>(own.weighed_gradient, job, problem.head_size, place, weighed, {1, 1});
+}
+
+} // namespace attention
+
+#endif

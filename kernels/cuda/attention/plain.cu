@@ -1,0 +1,193 @@
+// Attention in fp32 arithmetic without tensor cores, for any float type, head size and alignment.
+//
+// A warp owns WARP_ROWS rows of the tile. While it computes scores, lane j has the step's row j; while it
+// sums weighted rows, lane j has columns j, j + 32 and so on of the head.
+#include "kernels/attention_scratch.h"
+#include "kernels/cuda/attention/elements.cuh"
+#include "kernels/cuda/attention/walk.cuh"
+
+namespace attention {
+namespace {
+
+constexpr int TILE_ROWS = ATTENTION_LEAST_TILE_ROWS, STEP_ROWS = WARP, WARP_ROWS = 4;
+constexpr int THREADS = TILE_ROWS / WARP_ROWS * WARP, LANE_COLUMNS = MAX_HEAD_SIZE / WARP;
+
+using Scores = float[WARP_ROWS];
+using Sums = float[WARP_ROWS][LANE_COLUMNS];
+
+// Rows of one head in shared memory. The padding spreads the 16-byte reads of a column over all banks.
+struct Rows {
+    float *values;
+    int width;
+
+    __host__ __device__ static int pitch(int width) {
+        return width + 4;
+    }
+    __device__ float *operator[](int row) const {
+        return values + row * pitch(width);
+    }
+    __device__ Rows from(int row) const {
+        return {(*this)[row], width};
+    }
+    __device__ void load(int capacity, const Tensor &tensor, int start, int count, int head) const {
+        for (int row = threadIdx.x / WARP; row < capacity; row += THREADS / WARP)
+            for (int column = threadIdx.x % WARP; column < width; column += WARP)
+                (*this)[row][column] =
+                    row < count ? read_element(tensor, start + row, head * width + column) : 0;
+    }
+};
+
+struct Buffers {
+    Rows other_scored, other_weighed, own_scored, own_weighed; // forward lacks the last
+
+    __device__ explicit Buffers(int width) {
+        extern __shared__ float4 plain_memory[];
+        other_scored = {reinterpret_cast<float *>(plain_memory), width};
+        other_weighed = other_scored.from(STEP_ROWS);
+        own_scored = other_weighed.from(STEP_ROWS);
+        own_weighed = own_scored.from(TILE_ROWS);
+    }
+    static int bytes(int width, int own_tiles) {
+        return (2 * STEP_ROWS + own_tiles * TILE_ROWS) * Rows::pitch(width) * sizeof(float);
+    }
+    __device__ void load_step(const Operands &other, const Step &step) const {
+        __syncthreads();
+        other_scored.load(STEP_ROWS, other.scored, step.start, step.mask.columns, step.head);
+        other_weighed.load(STEP_ROWS, other.weighed, step.start, step.mask.columns, step.head);
+        __syncthreads();
+    }
+};
+
+__device__ int tile_row(int warp_row) {
+    return threadIdx.x / WARP * WARP_ROWS + warp_row;
+}
+
+__device__ void dot_rows(Scores &scores, Rows own, Rows other) {
+    for (int column = 0; column < own.width; column += 4) {
+        float4 b = *reinterpret_cast<const float4 *>(other[threadIdx.x % WARP] + column);
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++) {
+            float4 a = *reinterpret_cast<const float4 *>(own[tile_row(r)] + column);
+            scores[r] += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+        }
+    }
+}
+
+__device__ void add_weighted_rows(Sums &sums, const Scores &weights, Rows other, int count) {
+    for (int row = 0; row < count; row++) {
+        Scores weight;
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++)
+            weight[r] = __shfl_sync(ALL_LANES, weights[r], row);
+#pragma unroll
+        for (int c = 0; c < LANE_COLUMNS; c++)
+            if (int column = c * WARP + threadIdx.x % WARP; column < other.width)
+                for (int r = 0; r < WARP_ROWS; r++)
+                    sums[r][c] += weight[r] * other[row][column];
+    }
+}
+
+__device__ void store_row(const Tensor &tensor, const Job &job, int width, const Sums &sums, int r,
+                          float factor) {
+#pragma unroll
+    for (int c = 0; c < LANE_COLUMNS; c++)
+        if (int column = c * WARP + threadIdx.x % WARP; column < width && tile_row(r) < job.tile.rows)
+            write_element(tensor, job.tile.start + tile_row(r), job.head * width + column,
+                          sums[r][c] * factor);
+}
+
+__global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ Problem problem) {
+    Job job;
+    if (!find_job<QUERIES>(problem, blockIdx.x, job))
+        return;
+    Buffers buffers(problem.head_size);
+    buffers.own_scored.load(TILE_ROWS, problem.sides[QUERIES].scored, job.tile.start, job.tile.rows,
+                            job.head);
+    Sums out = {};
+    Scores peaks, totals = {};
+    for (float &peak : peaks)
+        peak = LOWEST_SCORE;
+
+    Walk<QUERIES, STEP_ROWS> walk(problem, job);
+    for (int i = 0; i < job.steps; i++) {
+        Step step = walk.next();
+        buffers.load_step(problem.sides[KEYS], step);
+        Scores scores = {};
+        dot_rows(scores, buffers.own_scored, buffers.other_scored);
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++) {
+            bool visible = step.mask.shows(tile_row(r), threadIdx.x % WARP);
+            float score = visible ? scores[r] * problem.scale_log2 : -INFINITY;
+            float peak = fmaxf(peaks[r], max_over_lanes<WARP>(score)), decay = exp2f(peaks[r] - peak);
+            peaks[r] = peak;
+            scores[r] = exp2f(score - peak);
+            totals[r] = totals[r] * decay + scores[r];
+            for (float &sum : out[r])
+                sum *= decay;
+        }
+        add_weighted_rows(out, scores, buffers.other_weighed, step.mask.columns);
+    }
+#pragma unroll
+    for (int r = 0; r < WARP_ROWS; r++) {
+        float total = sum_over_lanes<WARP>(totals[r]);
+        store_row(problem.out, job, problem.head_size, out, r, 1 / total);
+        if (threadIdx.x % WARP == 0 && tile_row(r) < job.tile.rows)
+            *element_at<float>(problem.lse, job.tile.start + tile_row(r), job.head) =
+                peaks[r] * LN_2 + logf(total);
+    }
+}
+
+template <Side SIDE>
+__global__ void __launch_bounds__(THREADS) backward(const __grid_constant__ Problem problem) {
+    Job job;
+    if (!find_job<SIDE>(problem, blockIdx.x, job))
+        return;
+    const Operands &own = problem.sides[SIDE];
+    Buffers buffers(problem.head_size);
+    buffers.own_scored.load(TILE_ROWS, own.scored, job.tile.start, job.tile.rows, job.head);
+    buffers.own_weighed.load(TILE_ROWS, own.weighed, job.tile.start, job.tile.rows, job.head);
+    Sums scored_gradient = {}, weighed_gradient = {};
+
+    Walk<SIDE, STEP_ROWS> walk(problem, job);
+    for (int i = 0, lane = threadIdx.x % WARP; i < job.steps; i++) {
+        Step step = walk.next();
+        buffers.load_step(problem.sides[opposite(SIDE)], step);
+        Scores scores = {}, slopes = {};
+        dot_rows(scores, buffers.own_scored, buffers.other_scored);
+        dot_rows(slopes, buffers.own_weighed, buffers.other_weighed);
+#pragma unroll
+        for (int r = 0; r < WARP_ROWS; r++) {
+            int64_t query = SIDE == QUERIES ? problem.statistic_index(job.head, job.tile.start + tile_row(r))
+                                            : problem.statistic_index(step.head, step.start + lane);
+            bool visible = tile_row(r) < job.tile.rows && step.mask.shows(tile_row(r), lane);
+            scores[r] = visible ? exp2f(scores[r] * problem.scale_log2 - problem.log_sums[query]) : 0;
+            slopes[r] = visible ? scores[r] * (slopes[r] - problem.deltas[query]) : 0;
+        }
+        add_weighted_rows(scored_gradient, slopes, buffers.other_scored, step.mask.columns);
+        if (SIDE == KEYS)
+            add_weighted_rows(weighed_gradient, scores, buffers.other_weighed, step.mask.columns);
+    }
+#pragma unroll
+    for (int r = 0; r < WARP_ROWS; r++) {
+        store_row(own.scored_gradient, job, problem.head_size, scored_gradient, r, problem.scale);
+        if (SIDE == KEYS)
+            store_row(own.weighed_gradient, job, problem.head_size, weighed_gradient, r, 1);
+    }
+}
+
+} // namespace
+
+const char *plain_forward(Problem &problem, const Launch &launch) {
+    prepare_forward(problem, TILE_ROWS, STEP_ROWS, launch);
+    int bytes = Buffers::bytes(problem.head_size, 1);
+    return enqueue(forward, problem.sides[QUERIES].job_bound(), THREADS, bytes, launch, problem);
+}
+
+const char *plain_backward(Problem &problem, const Launch &launch) {
+    prepare_backward(problem, TILE_ROWS, STEP_ROWS, STEP_ROWS, launch);
+    int bytes = Buffers::bytes(problem.head_size, 2);
+    TRY(enqueue(backward<KEYS>, problem.sides[KEYS].job_bound(), THREADS, bytes, launch, problem));
+    return enqueue(backward<QUERIES>, problem.sides[QUERIES].job_bound(), THREADS, bytes, launch, problem);
+}
+
+} // namespace attention

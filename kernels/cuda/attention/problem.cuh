@@ -1,0 +1,97 @@
+// One launch of attention, as its three families of kernels see it.
+//
+// A block owns a tile of rows on one side, queries or keys, for one head, and steps over the rows of the
+// other side that the tile meets. Forward and dq own queries; dk and dv own keys. Every output element is
+// thus summed by one thread in a fixed order, at the price of computing the scores twice in backward.
+#ifndef QLC_KERNELS_CUDA_ATTENTION_PROBLEM_CUH
+#define QLC_KERNELS_CUDA_ATTENTION_PROBLEM_CUH
+
+#include "kernels/cuda/launch.cuh"
+
+namespace attention {
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFF;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+
+enum Side { QUERIES, KEYS, SIDE_COUNT };
+
+__host__ __device__ constexpr Side opposite(Side side) {
+    return side == QUERIES ? KEYS : QUERIES;
+}
+
+// Rows of one segment, and how many steps they take for each head of the other side.
+struct alignas(16) Tile {
+    int segment, start, rows, steps;
+};
+
+// Lives in scratch, followed by its tiles, those with the most steps first.
+struct alignas(16) TileList {
+    int count;
+    int jobs_taken; // by blocks that draw their own jobs
+
+    __device__ Tile *tiles() {
+        return reinterpret_cast<Tile *>(this + 1);
+    }
+};
+
+// With these names both sides have the same backward: scores = own.scored other.scored^T, and the gradient
+// of the probabilities is own.weighed other.weighed^T.
+struct Operands {
+    Tensor scored, weighed;                   // q and dout, or k and v
+    Tensor scored_gradient, weighed_gradient; // dq and nothing, or dk and dv
+    int heads;
+
+    TileList *list;
+    int tile_rows, step_rows;
+    int slots;         // an upper bound on list->count
+    int section_heads; // jobs go through all tiles for this many heads at a time
+
+    unsigned job_bound() const {
+        return (unsigned)slots * heads;
+    }
+};
+
+struct Problem {
+    Operands sides[SIDE_COUNT];
+    Tensor segments, out, lse;
+    // Backward only, both [query heads, queries]: lse in base 2, and the sum of out * dout over a head.
+    float *log_sums, *deltas;
+    int head_size;
+    int group;  // query heads for each key head
+    int window; // never 0: without one, it spans all keys
+    float scale, scale_log2;
+
+    __device__ int64_t statistic_index(int head, int query) const {
+        return head * sides[QUERIES].scored.rows + query;
+    }
+};
+
+template <typename Element> __device__ Element *element_at(const Tensor &tensor, int64_t row, int column) {
+    return static_cast<Element *>(tensor.data) + row * tensor.stride + column;
+}
+
+// Each enqueues the kernel that lists the tiles; backward's also fills log_sums and deltas.
+void prepare_forward(Problem &problem, int tile_rows, int step_rows, const Launch &launch);
+void prepare_backward(Problem &problem, int tile_rows, int key_step_rows, int query_step_rows,
+                      const Launch &launch);
+
+// Any float type, head size and alignment.
+const char *plain_forward(Problem &problem, const Launch &launch);
+const char *plain_backward(Problem &problem, const Launch &launch);
+
+// 16-bit floats, rows aligned to 16 bytes and a positive scale.
+const char *portable_forward(Problem &problem, const Launch &launch);
+const char *portable_backward(Problem &problem, const Launch &launch);
+
+template <typename... Extras>
+const char *enqueue(void (*kernel)(Problem, Extras...), unsigned blocks, int threads, int shared_bytes,
+                    const Launch &launch, const Problem &problem, const Extras &...extras) {
+    CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    kernel<<<blocks, threads, shared_bytes, launch.stream>>>(problem, extras...);
+    return nullptr;
+}
+
+} // namespace attention
+
+#endif

@@ -1,0 +1,149 @@
+// What the tensor-core kernels do to a fragment of scores between two products, forward and backward.
+// Scores arrive unscaled, so that scaling and subtracting take one instruction; the scale must be positive.
+#ifndef QLC_KERNELS_CUDA_ATTENTION_SOFTMAX_CUH
+#define QLC_KERNELS_CUDA_ATTENTION_SOFTMAX_CUH
+
+#include "kernels/cuda/attention/fragments.cuh"
+
+namespace attention {
+
+__device__ inline float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+template <int COLUMNS>
+__device__ void apply_mask(Fragment<COLUMNS> &scores, const Mask &mask, int first_row) {
+    if (mask.shows_all(first_row, FRAGMENT_ROWS, COLUMNS))
+        return;
+    Span visible[2];
+    for (int half = 0; half < 2; half++) {
+        Span columns = mask.visible_columns(first_row + fragment_row(half));
+        visible[half] = {columns.start - lane_column(), columns.end - lane_column()};
+    }
+    scores.for_each([&](float &score, int half, int column) {
+        score = column >= visible[half].start && column < visible[half].end ? score : -INFINITY;
+    });
+}
+
+// The running softmax of a lane's two rows. Weights are relative to the highest score so far.
+class Softmax {
+  public:
+    // Turns masked scores into weights. `rescale` must follow before they are added to the output.
+    template <int COLUMNS> __device__ void absorb(Fragment<COLUMNS> &scores, float scale_log2) {
+        float highest[2] = {peaks[0], peaks[1]}, offsets[2];
+        scores.for_each([&](float score, int half, int) { highest[half] = fmaxf(highest[half], score); });
+        for (int half = 0; half < 2; half++) {
+            float peak = max_over_lanes<QUAD>(highest[half]);
+            decays[half] = fast_exp2((peaks[half] - peak) * scale_log2);
+            peaks[half] = peak;
+            totals[half] *= decays[half];
+            offsets[half] = peak * scale_log2;
+        }
+        scores.for_each([&](float &score, int half, int) {
+            score = fast_exp2(fmaf(score, scale_log2, -offsets[half]));
+            totals[half] += score;
+        });
+    }
+
+    template <int WIDTH> __device__ void rescale(Fragment<WIDTH> &out) const {
+        out.for_each([&](float &value, int half, int) { value *= decays[half]; });
+    }
+
+    // Writes the fragment's rows of out and lse.
+    template <typename Element, int WIDTH>
+    __device__ void finish(const Problem &problem, const Job &job, int first_row,
+                           const Fragment<WIDTH> &out) const {
+        float factors[2];
+        for (int half = 0; half < 2; half++) {
+            float total = sum_over_lanes<QUAD>(totals[half]);
+            factors[half] = __fdividef(1, total);
+            int row = first_row + fragment_row(half);
+            if (lane_column() == 0 && row < job.tile.rows)
+                *element_at<float>(problem.lse, job.tile.start + row, job.head) =
+                    peaks[half] * problem.scale + __logf(total);
+        }
+        store_fragment<Element>(problem.out, job, problem.head_size, {first_row, 0}, out, factors);
+    }
+
+  private:
+    float peaks[2] = {LOWEST_SCORE, LOWEST_SCORE}, totals[2] = {}, decays[2] = {};
+};
+
+// The statistics of a job that owns queries: one of each kind for each of the lane's rows.
+struct RowStatistics {
+    float log_sums[2] = {}, deltas[2] = {};
+
+    __device__ void load(const Problem &problem, const Job &job, int first_row) {
+        for (int half = 0; half < 2; half++)
+            if (int row = first_row + fragment_row(half); row < job.tile.rows) {
+                log_sums[half] = problem.log_sums[problem.statistic_index(job.head, job.tile.start + row)];
+                deltas[half] = problem.deltas[problem.statistic_index(job.head, job.tile.start + row)];
+            }
+    }
+    __device__ float log_sum(int half, int) const {
+        return log_sums[half];
+    }
+    __device__ float delta(int half, int) const {
+        return deltas[half];
+    }
+};
+
+// The statistics of one step's queries, in shared memory, for a job that owns keys.
+template <int COLUMNS> struct ColumnStatistics {
+    float2 log_sums[COLUMNS / 2], deltas[COLUMNS / 2];
+
+    // Starts copies (cp.async) for one column. Past the step's end they give zeros.
+    __device__ void start_loading(const Problem &problem, const Step &step, int column) {
+        bool present = column < step.mask.columns;
+        int64_t index = problem.statistic_index(step.head, step.start + (present ? column : 0));
+        start_copy(&log_sums->x + column, problem.log_sums + index, present);
+        start_copy(&deltas->x + column, problem.deltas + index, present);
+    }
+    __device__ float log_sum(int, int column) const {
+        return pick(log_sums, column);
+    }
+    __device__ float delta(int, int column) const {
+        return pick(deltas, column);
+    }
+
+  private:
+    __device__ static void start_copy(float *to, const float *from, bool present) {
+        asm volatile(
+            "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"((uint32_t)__cvta_generic_to_shared(to)),
+            "l"(from), "r"(present ? 4 : 0)
+            : "memory");
+    }
+    __device__ static float pick(const float2 *pairs, int column) {
+        float2 pair = pairs[column / 2 + threadIdx.x % QUAD];
+        return column % 2 ? pair.y : pair.x;
+    }
+};
+
+template <Side SIDE, int COLUMNS>
+__device__ const auto &statistics_for(const RowStatistics &rows, const ColumnStatistics<COLUMNS> &columns) {
+    if constexpr (SIDE == QUERIES)
+        return rows;
+    else
+        return columns;
+}
+
+template <int COLUMNS, typename Statistics>
+__device__ void to_probabilities(Fragment<COLUMNS> &scores, const Statistics &statistics, float scale_log2) {
+    scores.for_each([&](float &score, int half, int column) {
+        score = fast_exp2(fmaf(score, scale_log2, -statistics.log_sum(half, column)));
+    });
+}
+
+// Turns the gradient of the probabilities into that of the scaled scores.
+template <int COLUMNS, typename Statistics>
+__device__ void to_score_slopes(Fragment<COLUMNS> &slopes, const Fragment<COLUMNS> &probabilities,
+                                const Statistics &statistics) {
+    slopes.for_each([&](float &slope, int half, int column) {
+        slope = probabilities.at(half, column) * (slope - statistics.delta(half, column));
+    });
+}
+
+} // namespace attention
+
+#endif

@@ -1,0 +1,135 @@
+// Which rows meet which: the one place that knows about segments, parents, causality and windows.
+#ifndef QLC_KERNELS_CUDA_ATTENTION_WALK_CUH
+#define QLC_KERNELS_CUDA_ATTENTION_WALK_CUH
+
+#include "kernels/cuda/attention/problem.cuh"
+
+namespace attention {
+
+__device__ inline const Segment &segment_at(const Problem &problem, int index) {
+    return *reinterpret_cast<const Segment *>(element_at<int32_t>(problem.segments, index, 0));
+}
+
+struct Span {
+    int start, end;
+};
+
+__device__ inline Span rows_of(const Segment &segment, Side side) {
+    return side == QUERIES ? Span{segment.query_start, segment.query_start + segment.query_length}
+                           : Span{segment.key_start, segment.key_start + segment.key_length};
+}
+
+// A tile meets its own segment, then its parent if it holds queries or its children if it holds keys.
+// Gives the segment that follows `link` in that chain, or -1.
+__device__ inline int link_after(const Problem &problem, Side side, const Tile &tile, int link) {
+    if (side == QUERIES)
+        return segment_at(problem, link).parent;
+    bool child = link + 1 < problem.segments.rows && segment_at(problem, link + 1).parent == tile.segment;
+    return child ? link + 1 : -1;
+}
+
+// The rows of one segment that a tile meets. The tile's row i meets row r if low <= r - i < high.
+struct Band {
+    Span rows;
+    int low, high;
+
+    __device__ int steps(int step_rows) const {
+        return (max(rows.end - rows.start, 0) + step_rows - 1) / step_rows;
+    }
+};
+
+__device__ inline Band band_of(const Problem &problem, Side side, const Tile &tile, int link) {
+    const Segment &queries = segment_at(problem, side == QUERIES ? tile.segment : link);
+    const Segment &keys = segment_at(problem, side == QUERIES ? link : tile.segment);
+    // A query is (its row - a key's row + shift) positions after that key.
+    int shift = keys.key_start + queries.key_length - queries.query_length - queries.query_start +
+                (link == tile.segment ? 0 : keys.key_length);
+    int low = side == QUERIES ? tile.start + shift + 1 - problem.window : tile.start - shift;
+    int high = low + problem.window;
+    Span rows = rows_of(segment_at(problem, link), opposite(side));
+    return {{max(rows.start, low), min(rows.end, tile.rows - 1 + high)}, low, high};
+}
+
+// Of one step's scores, [tile rows, step rows]: (i, j) counts if j < columns and low <= j - i < high.
+struct alignas(16) Mask {
+    int columns, low, high;
+
+    __device__ Span visible_columns(int row) const {
+        return {row + low, min(row + high, columns)};
+    }
+    __device__ bool shows(int row, int column) const {
+        Span visible = visible_columns(row);
+        return column >= visible.start && column < visible.end;
+    }
+    __device__ bool shows_all(int first_row, int rows, int step_rows) const {
+        return visible_columns(first_row + rows - 1).start <= 0 &&
+               visible_columns(first_row).end >= step_rows;
+    }
+    __device__ bool hides_all(int first_row, int rows) const {
+        return visible_columns(first_row).start >= columns || visible_columns(first_row + rows - 1).end <= 0;
+    }
+};
+
+// Up to step_rows rows of one head of the other side; mask.columns says how many.
+struct Step {
+    int start, head;
+    Mask mask;
+};
+
+struct Job {
+    Tile tile;
+    int head;
+    int steps; // 0 for keys that a window hides from every query
+};
+
+// Gives false past the last job.
+template <Side SIDE> __device__ bool find_job(const Problem &problem, unsigned index, Job &job) {
+    const Operands &own = problem.sides[SIDE];
+    unsigned count = own.list->count, section_jobs = count * own.section_heads;
+    if (index >= count * own.heads)
+        return false;
+    job.tile = own.list->tiles()[index % section_jobs / own.section_heads];
+    job.head = index / section_jobs * own.section_heads + index % own.section_heads;
+    job.steps = job.tile.steps * (SIDE == KEYS ? problem.group : 1);
+    return true;
+}
+
+// A job's steps. Each band goes from its last rows to its first, so that the key tiles of a segment read the
+// same queries at about the same time.
+template <Side SIDE, int STEP_ROWS> class Walk {
+  public:
+    __device__ Walk(const Problem &problem, const Job &job)
+        : problem(problem), tile(job.tile), link(job.tile.segment),
+          first_head(SIDE == KEYS ? job.head * problem.group : job.head / problem.group) {}
+
+    // To be called at most job.steps times.
+    __device__ Step next() {
+        if (SIDE == QUERIES || member == 0) {
+            start -= STEP_ROWS;
+            while (start < band.rows.start)
+                enter_band();
+            member = SIDE == KEYS ? problem.group : 1;
+        }
+        member--;
+        Mask mask = {min(band.rows.end - start, STEP_ROWS), band.low - start, band.high - start};
+        return {start, first_head + member, mask};
+    }
+
+  private:
+    __device__ void enter_band() {
+        band = band_of(problem, SIDE, tile, link);
+        start = band.rows.start + (band.steps(STEP_ROWS) - 1) * STEP_ROWS;
+        link = link_after(problem, SIDE, tile, link);
+    }
+
+    const Problem &problem;
+    Tile tile;
+    int link, first_head;
+    Band band = {};
+    int start = 0;
+    int member = 0; // of the group of query heads
+};
+
+} // namespace attention
+
+#endif
