@@ -1,0 +1,184 @@
+-- The hub's HTTP protocol: what a file is at a revision, and its bytes. Nothing here knows the cache.
+local files = require "native.files"
+local http = require "native.http"
+local hub_cache = require "native.hub_cache"
+local names = require "hub.names"
+local problem = require "frontend.problem"
+
+local client = {}
+
+local MAX_REDIRECTS = 10
+local MAX_TOKEN_BYTES = 1 << 16
+local DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS = 10, 3600
+local TRUE_WORDS = { ["1"] = true, on = true, yes = true, ["true"] = true }
+
+---@class HubFile
+---@field id string the model
+---@field name string
+---@field commit string
+---@field etag string
+---@field size integer
+
+---@class HubFailure
+---@field message string
+---@field code? string the hub's X-Error-Code
+---@field absent? boolean the server has no such file
+---@field transient? boolean another try may succeed
+
+local function variable(name)
+  local value = os.getenv(name)
+  return value ~= "" and value or nil
+end
+
+local function timeout(name)
+  local seconds = tonumber(variable(name) or "") or DEFAULT_TIMEOUT_SECONDS
+  return math.ceil(math.max(1, math.min(seconds, MAX_TIMEOUT_SECONDS)))
+end
+
+local function origin(url)
+  return url:lower():match "^https?://[^/?#]+"
+end
+
+local function endpoint()
+  local url = (variable "HF_ENDPOINT" or "https://huggingface.co"):gsub("/+$", "")
+  if not origin(url) then
+    problem.raise(nil, "HF_ENDPOINT must start with https:// or http://, found %q", url)
+  end
+  return url
+end
+
+local function access_token()
+  local place, text = "HF_TOKEN", variable "HF_TOKEN"
+  if not text then
+    place = hub_cache.token_path()
+    text = files.exists(place) and files.read(place, MAX_TOKEN_BYTES) or ""
+  end
+  local token = text:match "^%s*(%g*)%s*$"
+  if not token then
+    problem.raise(place, "expected an access token, which is one word")
+  end
+  return token ~= "" and token or nil
+end
+
+local function escape(text, pattern)
+  return (text:gsub(pattern, function(byte)
+    return ("%%%02X"):format(byte:byte())
+  end))
+end
+
+local function file_url(id, revision, name)
+  local parts = { endpoint(), id, "resolve", escape(revision, "[^%w_.~-]"), escape(name, "[^%w_.~/-]") }
+  return table.concat(parts, "/")
+end
+
+local function explain(response, id, revision, name)
+  local code, detail = response.headers["x-error-code"], response.headers["x-error-message"]
+  local advice = access_token() and "use a token that has access" or "set HF_TOKEN"
+  if code == "GatedRepo" then
+    return ("%s is gated: accept its terms at %s/%s and %s"):format(id, endpoint(), id, advice)
+  elseif code == "RevisionNotFound" then
+    return ("%s has no revision %q"):format(id, revision)
+  elseif code == "EntryNotFound" then
+    return ("%s has no %s"):format(id, name)
+  elseif detail and detail:find "^Invalid credentials" then
+    return ("%s rejects the access token; check HF_TOKEN or %s"):format(endpoint(), hub_cache.token_path())
+  elseif code == "RepoNotFound" or response.status == 401 or response.status == 404 then
+    return ("%s has no model %s; check the name or, if private, %s"):format(endpoint(), id, advice)
+  end
+  local suffix = detail and ": " .. detail or ""
+  return ("%s answered %d for %s of %s%s"):format(endpoint(), response.status, name, id, suffix)
+end
+
+local function refusal(response, id, revision, name)
+  local code = response.headers["x-error-code"]
+  return {
+    message = explain(response, id, revision, name),
+    code = code,
+    absent = response.status == 404 and (code or "EntryNotFound") == "EntryNotFound",
+    transient = response.status == 429 or response.status >= 500,
+  }
+end
+
+-- Follows redirects until `is_final` accepts a response. Only the endpoint's own origin sees the token.
+local function follow(url, options)
+  for _ = 0, MAX_REDIRECTS do
+    if not origin(url) then
+      return nil, { message = ("%s redirects to an address that is not HTTP"):format(endpoint()) }
+    end
+    local lines = { "Accept-Encoding: identity", options.header_line }
+    local token = origin(url) == origin(endpoint()) and access_token()
+    lines[#lines + 1] = token and "Authorization: Bearer " .. token or nil
+    local response, cause = http.request(url, lines, options.timeout, options.receive)
+    if not response then
+      return nil, { message = ("the request to %s failed (%s)"):format(origin(url), cause), transient = true }
+    elseif (options.is_final and options.is_final(response)) or not response.location then
+      return response
+    end
+    url = response.location
+  end
+  return nil, { message = ("%s redirects more than %d times"):format(endpoint(), MAX_REDIRECTS) }
+end
+
+---@return boolean
+function client.is_offline()
+  return TRUE_WORDS[(variable "HF_HUB_OFFLINE" or variable "TRANSFORMERS_OFFLINE" or ""):lower()] or false
+end
+
+---@param id string
+---@param revision string
+---@param name string
+---@param patience_seconds? integer shortens the wait for an answer
+---@return HubFile?
+---@return HubFailure?
+function client.describe(id, revision, name, patience_seconds)
+  local commit, etag
+  local response, failure = follow(file_url(id, revision, name), {
+    timeout = math.min(timeout "HF_HUB_ETAG_TIMEOUT", patience_seconds or MAX_TIMEOUT_SECONDS),
+    -- A large file is described by the redirect to its storage.
+    is_final = function(hop)
+      commit, etag = commit or hop.headers["x-repo-commit"], etag or hop.headers["x-linked-etag"]
+      return hop.headers["x-linked-size"]
+    end,
+  })
+  if not response or response.status >= 400 then
+    return nil, failure or refusal(response, id, revision, name)
+  end
+  etag = (etag or response.headers.etag or ""):gsub("^W/", ""):gsub('"', "")
+  local digits = (response.headers["x-linked-size"] or response.headers["content-length"] or ""):match "^%d+$"
+  local size = digits and math.tointeger(tonumber(digits))
+  local invalid = (not names.is_commit(commit) and "commit")
+    or (not names.is_etag(etag) and "ETag")
+    or (not size and "size")
+  if invalid then
+    return nil, { message = ("%s gave no valid %s for %s of %s"):format(endpoint(), invalid, name, id) }
+  elseif names.is_commit(revision) and commit ~= revision then
+    return nil, { message = ("the hub offers %s from commit %s, not %s"):format(name, commit, revision) }
+  end
+  return { id = id, name = name, commit = commit, etag = etag, size = size }
+end
+
+---Asks for a file's bytes from `offset` on. A server may start earlier, so `write` is told each position.
+---@param file HubFile
+---@param offset integer
+---@param write fun(bytes: string, position: integer)
+---@return HubFailure?
+function client.read(file, offset, write)
+  local position
+  local response, failure = follow(file_url(file.id, file.commit, file.name), {
+    timeout = timeout "HF_HUB_DOWNLOAD_TIMEOUT",
+    header_line = offset > 0 and ("Range: bytes=%d-"):format(offset) or nil,
+    receive = function(bytes, hop)
+      if hop.status == 200 or hop.status == 206 then
+        position = position or tonumber((hop.headers["content-range"] or ""):match "^bytes (%d+)" or 0)
+        write(bytes, position)
+        position = position + #bytes
+      end
+    end,
+  })
+  if response and response.status >= 300 then
+    return refusal(response, file.id, file.commit, file.name)
+  end
+  return failure
+end
+
+return client

@@ -1,0 +1,137 @@
+// native.http: single requests through libcurl, on connections kept between them. It follows no redirect.
+#include <ctype.h>
+#include <curl/curl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "compiler/frontend/host.h"
+
+enum { RECEIVE_BUFFER_BYTES = 512 << 10 };
+
+// The stack of `request`.
+enum { URL = 1, HEADER_LINES, TIMEOUT, RECEIVE, RESPONSE, RESPONSE_HEADERS };
+
+typedef struct {
+    lua_State *lua;
+    CURL *curl;
+    bool raised; // `receive` failed, and its error is on top of the stack
+} Transfer;
+
+static size_t take_header(char *line, size_t size, size_t length, void *context) {
+    (void)size;
+    Transfer *transfer = context;
+    lua_State *lua = transfer->lua;
+    long status = 0;
+    curl_easy_getinfo(transfer->curl, CURLINFO_RESPONSE_CODE, &status);
+    lua_pushinteger(lua, status);
+    lua_setfield(lua, RESPONSE, "status");
+    const char *colon = memchr(line, ':', length), *end = line + length;
+    if (!colon)
+        return length;
+    luaL_Buffer name;
+    luaL_buffinit(lua, &name);
+    for (const char *letter = line; letter < colon; letter++)
+        luaL_addchar(&name, tolower((unsigned char)*letter));
+    luaL_pushresult(&name);
+    const char *value = colon + 1;
+    while (value < end && isspace((unsigned char)*value))
+        value++;
+    while (value < end && isspace((unsigned char)end[-1]))
+        end--;
+    lua_pushlstring(lua, value, end - value);
+    lua_rawset(lua, RESPONSE_HEADERS);
+    return length;
+}
+
+static size_t take_body(char *bytes, size_t size, size_t length, void *context) {
+    (void)size;
+    Transfer *transfer = context;
+    lua_pushvalue(transfer->lua, RECEIVE);
+    lua_pushlstring(transfer->lua, bytes, length);
+    lua_pushvalue(transfer->lua, RESPONSE);
+    transfer->raised = lua_pcall(transfer->lua, 2, 0, 0) != LUA_OK;
+    return transfer->raised ? 0 : length;
+}
+
+static void configure(Transfer *transfer, const char *url, long timeout_seconds, bool wants_body) {
+    CURL *curl = transfer->curl;
+    curl_easy_reset(curl);
+    curl_easy_setopt(curl, CURLOPT_URL, url);
+    curl_easy_setopt(curl, CURLOPT_USERAGENT, "qlc");
+    curl_easy_setopt(curl, CURLOPT_NOBODY, (long)!wants_body);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, wants_body ? 0 : timeout_seconds);
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, timeout_seconds);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, timeout_seconds);
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, (long)RECEIVE_BUFFER_BYTES);
+    curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
+    curl_easy_setopt(curl, CURLOPT_HEADERDATA, transfer);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, transfer);
+    const char *certificates = getenv("SSL_CERT_FILE");
+    if (certificates && *certificates)
+        curl_easy_setopt(curl, CURLOPT_CAINFO, certificates);
+}
+
+static struct curl_slist *list_header_lines(lua_State *lua) {
+    struct curl_slist *lines = NULL;
+    for (lua_Unsigned i = 1; i <= lua_rawlen(lua, HEADER_LINES); i++) {
+        lua_rawgeti(lua, HEADER_LINES, i);
+        lines = curl_slist_append(lines, lua_tostring(lua, -1));
+        lua_pop(lua, 1);
+    }
+    return lines;
+}
+
+// request(url, header_lines, timeout_seconds, receive): { status, headers, location }, or nil and the cause.
+// Header names are in lower case, and `location` is a redirect's absolute target. Without `receive` it is a
+// HEAD request. With it, it is a GET that calls receive(bytes, response), and the timeout bounds each stall.
+static int request(lua_State *lua) {
+    Transfer transfer = {.lua = lua, .curl = *(CURL **)lua_touserdata(lua, lua_upvalueindex(1))};
+    luaL_checktype(lua, HEADER_LINES, LUA_TTABLE);
+    lua_settop(lua, RECEIVE);
+    configure(&transfer, luaL_checkstring(lua, URL), luaL_checkinteger(lua, TIMEOUT),
+              !lua_isnil(lua, RECEIVE));
+    lua_newtable(lua);
+    lua_newtable(lua);
+    lua_pushvalue(lua, RESPONSE_HEADERS);
+    lua_setfield(lua, RESPONSE, "headers");
+    struct curl_slist *lines = list_header_lines(lua);
+    curl_easy_setopt(transfer.curl, CURLOPT_HTTPHEADER, lines);
+    CURLcode status = curl_easy_perform(transfer.curl);
+    curl_slist_free_all(lines);
+    if (transfer.raised)
+        return lua_error(lua);
+    if (status != CURLE_OK) {
+        lua_pushnil(lua);
+        lua_pushstring(lua, curl_easy_strerror(status));
+        return 2;
+    }
+    const char *location = NULL;
+    curl_easy_getinfo(transfer.curl, CURLINFO_REDIRECT_URL, &location);
+    lua_pushstring(lua, location);
+    lua_setfield(lua, RESPONSE, "location");
+    lua_settop(lua, RESPONSE);
+    return 1;
+}
+
+static int collect(lua_State *lua) {
+    curl_easy_cleanup(*(CURL **)lua_touserdata(lua, 1));
+    return 0;
+}
+
+int native_open_http(lua_State *lua) {
+    lua_newtable(lua);
+    CURL **curl = lua_newuserdatauv(lua, sizeof *curl, 0);
+    *curl = curl_easy_init();
+    if (!*curl)
+        return luaL_error(lua, "libcurl failed to start");
+    lua_newtable(lua);
+    lua_pushcfunction(lua, collect);
+    lua_setfield(lua, -2, "__gc");
+    lua_setmetatable(lua, -2);
+    lua_pushcclosure(lua, request, 1);
+    lua_setfield(lua, -2, "request");
+    return 1;
+}
