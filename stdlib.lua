@@ -209,8 +209,8 @@ constructors.dataset = {
     shuffle = { kind = "boolean", default = true, about = "false keeps the rows in file order" },
     limit = { kind = "integer", min = 1, max = MAX_COUNT, about = "the most rows used, after shuffling" },
     holdout = {
-      kind = "number", default = 0, min = 0, below = 1, excludes = "eval",
-      about = "the fraction of rows kept for evaluation",
+      kind = "number", default = 0, min = 0, max = MAX_COUNT, excludes = "eval",
+      about = "the rows kept for evaluation: a fraction below 1, or a count",
     },
     eval = { kind = "path", excludes = "holdout", about = "a file of evaluation rows" },
     seed = seed "seeds the shuffle that comes before limit and holdout",

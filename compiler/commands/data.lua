@@ -1,10 +1,13 @@
 -- qlc data: the examples as the model sees them.
 local IGNORED = require("native.tokens").IGNORED
 local data = require "data"
+local hub = require "hub"
 local json = require "native.json"
 local problem = require "frontend.problem"
+local recipes = require "frontend.recipe"
 local summaries = require "data.summary"
 local system = require "native.system"
+local vocabularies = require "data.vocabulary"
 
 local SHOWN_BY_DEFAULT = 3
 local OPEN, CLOSE = "⟦", "⟧"
@@ -88,7 +91,7 @@ local function length_line(name, lengths)
 end
 
 ---@param recipe table
----@param source table
+---@param source Source
 ---@param config table
 ---@param limit integer
 local function write_text(recipe, source, config, limit)
@@ -96,8 +99,8 @@ local function write_text(recipe, source, config, limit)
   local summary = data.prepare(recipe, source, config, nil, function(example, origin)
     shown[#shown + 1] = #shown < limit and { example = example, origin = origin } or nil
   end)
-  local path = #shown > 0 and recipe.settings.data.kind ~= "synthetic" and source:file "tokenizer.json"
-  local tokenizer = path and require("native.tokenizer").open(path) or nil
+  local decodes = #shown > 0 and recipe.settings.data.kind ~= "synthetic" and source:file "tokenizer.json"
+  local tokenizer = decodes and vocabularies.open(source, config).tokenizer or nil
   for _, item in ipairs(shown) do
     show(item.example, item.origin, tokenizer)
   end
@@ -112,7 +115,7 @@ local function write_text(recipe, source, config, limit)
 end
 
 ---@param recipe table
----@param source table
+---@param source Source
 ---@param config table
 ---@param limit number
 local function write_lines(recipe, source, config, limit)
@@ -123,8 +126,9 @@ local function write_lines(recipe, source, config, limit)
       write_json(example, origin)
     end
   end)
-  if next(summary.dropped) or summary.truncated > 0 then
-    system.notify(data.describe(summary))
+  local losses = summaries.losses(summary)
+  if losses then
+    system.notify(losses)
   end
 end
 
@@ -148,8 +152,8 @@ return {
   },
   run = function(options, path)
     local limit = parse_limit(options.limit)
-    local recipe = require("frontend.recipe").load(path, options.set)
-    local source = require("hub").locate(recipe.settings.model, recipe.where "model")
+    local recipe = recipes.load(path, options.set)
+    local source = hub.locate(recipe.settings.model, recipe.where "model")
     local config = json.read(source:file "config.json")
     if options.json then
       write_lines(recipe, source, config, limit or math.huge)

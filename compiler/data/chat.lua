@@ -17,10 +17,12 @@ local CHATML = "{% for message in messages %}"
 
 ---@alias Render fun(turns: table[], add_generation_prompt?: boolean): string, Span[]
 
+---@alias CallHabit "copies"|"encodes"|"omits" what a template does with a tool call's arguments
+
 ---@class Style a template, and what has been learned of its habits
 ---@field template table
 ---@field frame? Frame for rows without chat_template_kwargs
----@field writes_argument_text? boolean
+---@field call_habit? CallHabit
 
 ---@class Chat
 ---@field vocabulary Vocabulary
@@ -54,7 +56,7 @@ local function recipe_template(choice, place, vocabulary)
   return jinja.compile(CHATML, "chatml")
 end
 
----@param source table the model's files
+---@param source Source
 ---@param vocabulary Vocabulary
 ---@param name "default"|"tool_use"
 ---@return table? template
@@ -73,7 +75,7 @@ local function model_template(source, vocabulary, name)
 end
 
 ---@param recipe table
----@param source table the model's files
+---@param source Source
 ---@param vocabulary Vocabulary
 ---@return Chat
 function chats.open(recipe, source, vocabulary)
@@ -123,37 +125,40 @@ function Chat:renderer(template, extras)
   end
 end
 
----Whether arguments that are already JSON text come out as they went in.
+---Renders a call whose arguments are already JSON text, to see what the template makes of it.
 ---@param template table
----@return boolean
-function Chat:writes_argument_text(template)
-  local arguments = '{"probe":"probe"}'
+---@return CallHabit
+function Chat:call_habit(template)
+  local arguments = '{"key":"value"}'
   local call = { id = "call00001", type = "function" }
-  call["function"] = { name = "probe", arguments = arguments }
+  call["function"] = { name = "probed_function", arguments = arguments }
   local turns = {
     { role = "user", content = "?" },
     { role = "assistant", content = "", tool_calls = { call } },
   }
   local rendered, text = pcall(self:renderer(template, {}), turns)
-  if not rendered and not problem.is(text) then
-    error(text, 0)
+  if not rendered then
+    return problem.is(text) and "encodes" or error(text, 0)
   end
-  return rendered and text:find(arguments, 1, true) ~= nil
+  return text:find(arguments, 1, true) and "copies" or text:find "probed_function" and "encodes" or "omits"
 end
 
+---Sees to it that tool calls' arguments are encoded once.
 ---@param style Style
 ---@param turns table[]
-function Chat:encode_arguments_once(style, turns)
+---@return boolean omitted whether there is a call that the template will not write
+function Chat:prepare_calls(style, turns)
+  local omitted = false
   for _, message in ipairs(turns) do
-    if message.tool_calls then
-      if style.writes_argument_text == nil then
-        style.writes_argument_text = self:writes_argument_text(style.template)
-      end
-      if not style.writes_argument_text then
+    if message.tool_calls and message.tool_calls[1] then
+      style.call_habit = style.call_habit or self:call_habit(style.template)
+      omitted = style.call_habit == "omits"
+      if style.call_habit == "encodes" then
         messages.decode_arguments(message)
       end
     end
   end
+  return omitted
 end
 
 ---@param style Style
@@ -181,7 +186,7 @@ function Chat:encode(turns, extras, first_trained)
     return { ids = {}, labels = {} }
   end
   local style = self:style(extras)
-  self:encode_arguments_once(style, turns)
+  local calls_omitted = self:prepare_calls(style, turns)
   local render = self:renderer(style.template, extras)
   local text, spans = render(turns)
   if not first_trained then
@@ -191,7 +196,9 @@ function Chat:encode(turns, extras, first_trained)
   else
     spans = responses.find(render, turns, first_trained, text, self:frame(style, extras.options))
   end
-  return self.vocabulary:encode(text, spans, false)
+  local example = self.vocabulary:encode(text, spans, false)
+  example.calls_omitted = calls_omitted
+  return example
 end
 
 return chats

@@ -14,6 +14,7 @@ local encoder = {}
 ---@field ids integer[]
 ---@field labels integer[] unshifted, and -100 where not trained
 ---@field truncated? boolean
+---@field calls_omitted? boolean the row has tool calls that the chat template does not write
 
 ---@alias Encode fun(row: table): Example?, string? the example, or nil and why the row is dropped
 
@@ -43,7 +44,7 @@ local function list_column(row, column, length)
   if list ~= nil and not json.is_array(list) then
     rows.refuse(column, "a list of integers", list)
   elseif list and length and #list ~= length then
-    problem.raise(nil, "%s has %d items, but input_ids has %d", column, #list, length)
+    problem.raise(nil, "%s and input_ids differ in length: %d and %d", column, #list, length)
   end
   return list
 end
@@ -134,15 +135,17 @@ local function fit(example, settings)
   elseif settings.overlong == "drop" then
     return nil, "overlong"
   end
-  local labels = table.move(example.labels, 1, max_length, 1, {})
-  if summaries.targets(labels) == 0 then
+  example.ids = table.move(example.ids, 1, max_length, 1, {})
+  example.labels = table.move(example.labels, 1, max_length, 1, {})
+  example.truncated = true
+  if summaries.targets(example.labels) == 0 then
     return nil, "long_prompt"
   end
-  return { ids = table.move(example.ids, 1, max_length, 1, {}), labels = labels, truncated = true }
+  return example
 end
 
 ---@param recipe table
----@param source table the model's files
+---@param source Source
 ---@param config table config.json
 ---@return Encode
 function encoder.new(recipe, source, config)

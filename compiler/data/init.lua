@@ -61,7 +61,7 @@ end
 
 ---Writes the token file, or with no path only computes its summary. On any problem no file is left.
 ---@param recipe table as frontend.recipe loads it
----@param source table the model's files, as the hub locates them
+---@param source Source
 ---@param config table config.json
 ---@param tokens_path? string
 ---@param observe? fun(example: Example, origin: Origin) sees each example, in file order

@@ -12,6 +12,9 @@ local SHAPES = {
   { name = "text", "text" },
 }
 
+local PROMPT_WORDS = { "prompt", "question", "instruction", "query", "context", "input" }
+local COMPLETION_WORDS = { "completion", "output", "chosen", "response", "answer" }
+
 ---@param value any
 ---@return boolean
 function rows.is_object(value)
@@ -82,6 +85,19 @@ function rows.adapt(row, settings)
   return result
 end
 
+---@param names string[]
+---@param words string[] in order of preference
+---@return string? name the one that holds the best word
+local function find_named(names, words)
+  for _, word in ipairs(words) do
+    for _, name in ipairs(names) do
+      if name:lower():find(word, 1, true) then
+        return name
+      end
+    end
+  end
+end
+
 ---A guess at the setting that would make the row usable.
 ---@param row table
 ---@return string?
@@ -91,25 +107,30 @@ local function columns_line(row)
     local value = row[name]
     if type(value) == "table" and rows.is_object(value[1]) and value[1].role then
       return ("columns = { messages = %q }"):format(name)
-    elseif type(value) == "string" and value ~= "" and not ("_" .. name:lower()):find "_id$" then
+    elseif type(value) == "string" and not ("_" .. name:lower()):find "_id$" then
       texts[#texts + 1] = name
     end
   end
-  if #texts > 1 then
-    return ("columns = { prompt = %q, completion = %q }"):format(texts[1], texts[#texts])
+  local prompt = find_named(texts, PROMPT_WORDS) or texts[1]
+  local completion = find_named(texts, COMPLETION_WORDS) or texts[#texts]
+  if prompt ~= completion then
+    return ("columns = { prompt = %q, completion = %q }"):format(prompt, completion)
   end
-  return texts[1] and ("columns = { text = %q }"):format(texts[1])
+  return prompt and not row.prompt and not row.completion and ("columns = { text = %q }"):format(prompt)
 end
 
 ---@param row table
 ---@param settings table
 local function refuse_shape(row, settings)
-  local message = ("%s %s, but a row needs text, messages, prompt with completion, or input_ids"):format(
-    settings.format and "format returned the columns" or "the columns found are",
-    column_list(row)
-  )
   local line = not settings.format and columns_line(row)
-  problem.raise(nil, "%s%s", message, line and ". Name yours in dataset { ... }, such as:\n  " .. line or "")
+  problem.raise(
+    nil,
+    "a row needs text, messages, prompt with completion, or input_ids, but %s %s%s",
+    settings.format and "format returned the columns" or "the columns with a value here are",
+    column_list(row),
+    line and ". Build such a row with a format function, or name the columns in dataset { ... }:\n  " .. line
+      or ""
+  )
 end
 
 ---@param row table an adapted row

@@ -64,7 +64,7 @@ function selection.choose(recipe)
   local count = math.min(settings.limit or #usable, #usable)
   local train_count = count - held_out(settings.holdout, count)
   if count > 0 and train_count < 1 then
-    local message = "holdout = %s leaves no row to train on, out of %d"
+    local message = "holdout = %g leaves no row to train on, out of %d"
     problem.raise(recipe.where "data.holdout", message, settings.holdout, count)
   end
   table.move(usable, 1, train_count, 1, chosen.train)

@@ -14,6 +14,7 @@ local summaries = {}
 ---@field shuffle boolean
 ---@field dropped table<string, integer> rows, by reason
 ---@field truncated integer
+---@field calls_omitted integer rows with tool calls that the chat template does not write
 ---@field train SplitSummary
 ---@field eval SplitSummary
 
@@ -30,7 +31,7 @@ function summaries.new(shuffle)
   local function split()
     return { examples = 0, tokens = 0, targets = 0, lengths = {} }
   end
-  return { shuffle = shuffle, dropped = {}, truncated = 0, train = split(), eval = split() }
+  return { shuffle = shuffle, dropped = {}, truncated = 0, calls_omitted = 0, train = split(), eval = split() }
 end
 
 ---@param labels integer[]
@@ -52,6 +53,7 @@ function summaries.count(summary, split, example)
   counts.tokens = counts.tokens + #example.ids
   counts.targets = counts.targets + summaries.targets(example.labels)
   summary.truncated = summary.truncated + (example.truncated and 1 or 0)
+  summary.calls_omitted = summary.calls_omitted + (example.calls_omitted and 1 or 0)
 end
 
 ---@param count integer
@@ -84,7 +86,21 @@ function summaries.explain_empty(summary)
   return table.concat(parts, "; ")
 end
 
----One line, and a second if rows were dropped or truncated. It has no final newline.
+---What the examples lack of the rows, in one line.
+---@param summary Summary
+---@return string? line nil if nothing is lost
+function summaries.losses(summary)
+  local parts = dropped_rows(summary)
+  if summary.truncated > 0 then
+    parts[#parts + 1] = ("truncated %s to max_length"):format(counted(summary.truncated, "row"))
+  end
+  if summary.calls_omitted > 0 then
+    parts[#parts + 1] = "the chat template omits the tool calls of " .. counted(summary.calls_omitted, "row")
+  end
+  return parts[1] and table.concat(parts, "; ")
+end
+
+---One line, and a second if anything is lost. It has no final newline.
 ---@param summary Summary
 ---@return string
 function summaries.describe(summary)
@@ -97,11 +113,8 @@ function summaries.describe(summary)
   if summary.eval.examples > 0 then
     text = text .. "; " .. counted(summary.eval.examples, "evaluation example")
   end
-  local losses = dropped_rows(summary)
-  if summary.truncated > 0 then
-    losses[#losses + 1] = ("truncated %s to max_length"):format(counted(summary.truncated, "row"))
-  end
-  return #losses > 0 and text .. "\n" .. table.concat(losses, "; ") or text
+  local losses = summaries.losses(summary)
+  return losses and text .. "\n" .. losses or text
 end
 
 return summaries

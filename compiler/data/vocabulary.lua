@@ -2,6 +2,7 @@
 local IGNORED = require("native.tokens").IGNORED
 local json = require "native.json"
 local problem = require "frontend.problem"
+local tokenizers = require "native.tokenizer"
 
 local vocabularies = {}
 
@@ -16,7 +17,7 @@ local vocabularies = {}
 local Vocabulary = {}
 Vocabulary.__index = Vocabulary
 
----@param source table the model's files
+---@param source Source
 ---@param name string
 ---@return table
 local function read_optional(source, name)
@@ -35,27 +36,18 @@ local function add_special(special, settings)
   end
 end
 
----@param source table the model's files
----@return userdata
-local function open_tokenizer(source)
-  local path = source:file "tokenizer.json"
-  if not path then
-    problem.raise(source.id or source.folder, "the model has no tokenizer.json, which rows of text need")
-  end
-  return require("native.tokenizer").open(path)
-end
-
----@param source table the model's files
+---@param source Source
 ---@param config table config.json
 ---@return Vocabulary
 function vocabularies.open(source, config)
-  local tokenizer, special = open_tokenizer(source), {}
-  local settings = read_optional(source, "tokenizer_config.json")
+  local settings, special = read_optional(source, "tokenizer_config.json"), {}
   add_special(special, settings)
   -- As in transformers, the older file counts only beside a configuration of its own age.
   if not settings.added_tokens_decoder then
     add_special(special, read_optional(source, "special_tokens_map.json"))
   end
+  -- Only now, because the tokenizer reads those two files as well, and a hub model's arrive on request.
+  local tokenizer = tokenizers.open(source:required_file "tokenizer.json")
   for _, name in ipairs { "bos_token", "eos_token" } do
     local id = config[name .. "_id"]
     id = type(id) == "table" and id[1] or id

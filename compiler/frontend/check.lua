@@ -91,6 +91,9 @@ end
 function finish.dataset(settings, children)
   if settings.eval and settings.holdout > 0 then
     refuse(children.eval, "give data.eval or data.holdout, not both")
+  elseif settings.holdout > 1 and settings.holdout % 1 ~= 0 then
+    local format = "data.holdout: expected a fraction below 1 or a count, found %s"
+    refuse(children.holdout, format, settings.holdout)
   end
 end
 

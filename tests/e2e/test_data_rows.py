@@ -1,0 +1,222 @@
+"""How `qlc data` reads, chooses and shows rows, and what it says about bad ones."""
+
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+from support.examples import IGNORED, DataProject, assistant, user, write_rows
+from support.programs import BUILD, assert_one_message, qlc
+
+NUMBERED = [{"input_ids": [number, 1]} for number in range(30)]
+CLEAN = b'{"input_ids": [1, 2]}\n{"input_ids": [3, 4]}\n'
+
+
+@pytest.fixture
+def project(tmp_path):
+    return DataProject(tmp_path).with_tokenizer()
+
+
+def chosen(project, data, rows=NUMBERED):
+    """The numbers of the rows in each split."""
+    examples = project.examples(rows, data=data)
+    return tuple([e["input_ids"][0] for e in examples if e["split"] == split] for split in ("train", "eval"))
+
+
+def test_ids_need_no_tokenizer_and_keep_their_labels(tmp_path):
+    row = {"input_ids": [0, 5, 6, 7.0], "labels": [9, -100, 8, 7], "attention_mask": [0, 1, 1, 1]}
+    example = DataProject(tmp_path).example(row)
+    assert (example["input_ids"], example["labels"]) == ([5, 6, 7], [IGNORED, 8, 7])
+    DataProject(tmp_path).refuses([{"text": "hi"}], "rows.jsonl:1", "no tokenizer.json")
+
+
+def test_synthetic_examples(tmp_path):
+    def examples(seed):
+        data = f"synthetic {{ examples = 4, length = 50, prompt_length = 3, seed = {seed} }}"
+        (tmp_path / "recipe.lua").write_text(f'return recipe {{ model = model "./model", data = {data} }}')
+        return list(map(json.loads, qlc("data", "recipe.lua", "--json", cwd=tmp_path).stdout.splitlines()))
+
+    DataProject(tmp_path, vocab_size=7)
+    first = examples(0)
+    assert first == examples(0) != examples(1)
+    assert len({tuple(example["input_ids"]) for example in first}) == 4
+    assert {id for example in first for id in example["input_ids"]} == set(range(7))
+    assert all(e["labels"] == [IGNORED] * 3 + e["input_ids"][3:] and len(e["labels"]) == 50 for e in first)
+
+
+def test_without_shuffling_the_first_rows_are_used_and_the_last_of_those_held_out(project):
+    assert chosen(project, "shuffle = false, limit = 10, holdout = 0.25") == (list(range(7)), [7, 8, 9])
+    assert chosen(project, "shuffle = false, holdout = 0.1")[1] == [27, 28, 29]
+    assert chosen(project, "shuffle = false, holdout = 2")[1] == [28, 29]
+
+
+def test_rows_are_shuffled_then_limited_then_held_out_and_shown_in_file_order(project):
+    limited, _ = chosen(project, "limit = 10")
+    assert limited == sorted(limited) != list(range(10)) and len(limited) == 10
+    assert limited == chosen(project, "limit = 10, seed = 0")[0] != chosen(project, "limit = 10, seed = 1")[0]
+    train, held = chosen(project, "limit = 10, holdout = 0.2")
+    assert sorted(train + held) == limited and len(held) == 2
+
+
+def test_limit_counts_the_rows_that_format_keeps(project):
+    odd = "format = function(row) if row.input_ids[1] % 2 == 1 then return row end end"
+    assert chosen(project, f"shuffle = false, limit = 3, {odd}")[0] == [1, 3, 5]
+    assert "dropped 15 rows skipped by format" in project.run(NUMBERED, data=odd).stdout
+
+
+def test_several_files_and_an_evaluation_file(project):
+    write_rows(project.folder / "more.jsonl", NUMBERED[2:4])
+    write_rows(project.folder / "eval.jsonl", NUMBERED[10:15])
+    data = '"more.jsonl", eval = "eval.jsonl", shuffle = false, limit = 3'
+    assert chosen(project, data, NUMBERED[:2]) == ([0, 1, 2], [10, 11, 12, 13, 14])
+
+
+def test_overlong_rows(project):
+    rows = [{"input_ids": [1, 2, 3]}, {"input_ids": [1, 2, 3, 4]}]
+    assert [e["labels"] for e in project.examples(rows, data="max_length = 3")] == [[1, 2, 3]] * 2
+    assert "truncated 1 row" in project.run(rows, data="max_length = 3").stdout
+    assert len(project.examples(rows, data='max_length = 3, overlong = "drop"')) == 1
+    project.refuses(rows, "rows.jsonl:2", "4 tokens", data='max_length = 3, overlong = "error"')
+
+
+def test_columns_and_format(project):
+    row = {"id": "7", "Context": "Q", "Response": "A", "Note": None, "messages": [user("unused")]}
+    assert project.marked(row, data='columns = { text = "Response" }') == "«<s>A</s>»"
+    join = (
+        'format = function(r) return { prompt = r.Context .. (r.Note or "?"), completion = r.Response } end'
+    )
+    assert project.marked(row, data=join) == "<s>Q?«A</s>»"
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"row_id": "7", "Response": "A", "Context": "Q", "source": "web"}, "<s>Q«A</s>»"),
+        ({"left": "Q", "right": "A"}, "<s>Q«A</s>»"),
+        ({"body": "B", "year": 2000}, "«<s>B</s>»"),
+        ({"chat": [assistant("A")]}, "<|im_start|>assistant\n«A<|im_end|>»\n"),
+    ],
+)
+def test_an_unknown_shape_suggests_columns_that_work(project, row, expected):
+    result = project.refuses([row], "rows.jsonl:1", ", ".join(row))
+    assert project.marked(row, data=result.stderr.splitlines()[-1]) == expected
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        b"\xef\xbb\xbf" + CLEAN,
+        CLEAN.replace(b"\n", b"\r\n"),
+        b"\n" + CLEAN.replace(b"\n", b" \n \t\r\n\n"),
+        CLEAN.rstrip(),
+        CLEAN.replace(b"{", b"\xef\xbb\xbf{"),
+    ],
+)
+def test_files_as_people_save_them(project, contents):
+    assert [example["input_ids"] for example in project.examples(contents)] == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (CLEAN + b'\n{"text": "cut', "rows.jsonl:4: invalid JSON at column"),
+        (CLEAN + b'{"text": "a"} {"text": "b"}', "rows.jsonl:3: invalid JSON at column"),
+        (CLEAN + b'{"text": "caf\xe9 noir"}', "rows.jsonl:3: invalid JSON at column 15: invalid utf-8"),
+        (CLEAN + b"[1, 2]", "rows.jsonl:3: a row must be a {...} object; found a JSON array"),
+        (CLEAN.decode().encode("utf-16"), "rows.jsonl:1: this is UTF-16"),
+        (CLEAN.decode().encode("utf-16-le"), "rows.jsonl:1: this is UTF-16"),
+        (b'[{"text": "a"}]', "rows.jsonl:1: this is a JSON array"),
+        (b'{\n  "text": "a"\n}', "rows.jsonl:1: this is JSON spread over several lines"),
+        (b"PAR1\x15\x04", "rows.jsonl:1: this is a Parquet file"),
+        (b"prompt,completion\na,b\n", "rows.jsonl:1: this is not JSON"),
+        (b"\n\n", "rows.jsonl: the file has no rows"),
+    ],
+)
+def test_a_broken_file_is_refused_before_any_output(project, contents, message):
+    assert project.refuses(contents, message).stdout == ""
+
+
+def test_a_line_past_the_limit(project):
+    project.refuses(CLEAN + b'{"text": "' + b"x" * (64 << 20), "rows.jsonl:3", "limit of 64 MiB")
+
+
+def test_data_that_is_not_a_file(project):
+    project.refuses(None, "rows.jsonl", "No such file")
+    os.mkfifo(project.folder / "rows.jsonl")
+    project.refuses(None, "rows.jsonl", "not a pipe")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"input_ids": [1, 512]}, "item 2 of input_ids must be an id in the model's vocabulary, 0 to 511"),
+        ({"input_ids": [-1, 1]}, "item 1 of input_ids"),
+        ({"input_ids": [1, "2"]}, 'found "2"'),
+        ({"input_ids": "1 2"}, "input_ids must be a list of integers"),
+        ({"input_ids": [1, 2], "labels": [1, -1]}, "item 2 of labels must be -100 or an id"),
+        ({"input_ids": [1, 2], "labels": [1]}, "labels and input_ids differ in length: 1 and 2"),
+        ({"input_ids": [1, 2], "attention_mask": [1, 2]}, "item 2 of attention_mask must be 0 or 1"),
+        ({"text": 5}, "text must be a string; found 5"),
+        ({"prompt": "Q", "completion": 4}, "completion must be a string or a list of messages; found 4"),
+        ({"prompt": "Q", "completion": None}, "the columns with a value here are prompt"),
+        ({"messages": "hi"}, "messages must be a list of messages"),
+        ({"messages": [{"from": "human", "value": "hi"}]}, "message 1 of messages must be an object with"),
+        ({"messages": [user("Q"), assistant(None)]}, "the content of message 2 of messages"),
+        ({"messages": [user([{"type": "image"}])]}, "part 1 of message 1 of messages must be text"),
+        ({"messages": [user("Q")], "tools": "[oops"}, "tools: invalid JSON"),
+        ({"messages": [user("Q")], "chat_template_kwargs": 1}, "chat_template_kwargs must be an object"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_line(project, row, message):
+    project.refuses([{"text": "fine"}, row], "rows.jsonl:2: ", message)
+
+
+@pytest.mark.parametrize(
+    ("data", "parts"),
+    [
+        ('columns = { text = "Body" }', ["rows.jsonl:1", '"Body"', "its columns are text"]),
+        ("format = function(row) return row.text end", ["rows.jsonl:1", "the result of format"]),
+        ("format = function(row) return { a = 1 } end", ["rows.jsonl:1", "format returned the columns a"]),
+        ("format = function(row) return row.no.such end", ["rows.jsonl:1", "recipe.lua:3"]),
+        ("format = function(row) return { text = row.text:sub(1, 1) } end", ["rows.jsonl:1", "UTF-8"]),
+        ("format = function() end", ["no row is left", "1 row skipped by format"]),
+        ("holdout = 1.5", ["recipe.lua:3", "a fraction below 1 or a count"]),
+        ("holdout = 0.5", ["recipe.lua:3", "leaves no row to train on"]),
+    ],
+)
+def test_settings_that_do_not_suit_the_rows(project, data, parts):
+    project.refuses([{"text": "é"}], *parts, data=data)
+
+
+def test_rows_with_nothing_to_train(project):
+    rows = [{"messages": [user("Q")]}, {"messages": []}, {"input_ids": [1]}, {"input_ids": []}]
+    project.refuses(rows, "no row is left", "4 rows with no token to train")
+
+
+def test_a_tokenizer_larger_than_the_model(tmp_path):
+    project = DataProject(tmp_path, vocab_size=256).with_tokenizer()
+    project.refuses([{"text": "hi"}], "rows.jsonl:1", '"<s>"', "vocabulary of 256")
+
+
+def test_the_text_view(project):
+    rows = [{"prompt": "你\x1b[2J", "completion": "好" * count} for count in range(1, 6)]
+    shown = project.run(rows).stdout
+    assert shown.startswith("== rows.jsonl:1 (train): 12 tokens, 4 trained\n<s>你\\x1b[2J⟦好</s>⟧\n")
+    assert shown.count("== ") == 3 and "Showing 3 of 5 examples" in shown
+    assert "5 training examples of 90 tokens, 50 targets\n" in shown
+    assert "train lengths: min 12, median 18, 90% 24, 99% 24, max 24\n" in shown
+    assert project.run(rows, "--limit", 4).stdout.count("== ") == 4
+    assert len(project.run(rows, "--limit", 2, "--json").stdout.splitlines()) == 2
+    assert_one_message(project.run(rows, "--limit", "few", status=2), "--limit", "few")
+
+
+def test_a_terminal_gets_colour_and_a_model_without_a_tokenizer_shows_ids(tmp_path):
+    assert "\n7⟦ 8 9⟧\n" in DataProject(tmp_path).run([{"input_ids": [7, 8, 9]}]).stdout
+    screen, terminal = pty.openpty()
+    environment = {**os.environ, "NO_COLOR": ""}
+    subprocess.run([BUILD / "qlc", "data", "recipe.lua"], cwd=tmp_path, stdout=terminal, env=environment)
+    os.close(terminal)
+    with open(screen, "rb") as stream:
+        stream.readline()
+        assert stream.readline().decode() == "7\x1b[32m⟦ 8 9⟧\x1b[0m\r\n"
