@@ -30,7 +30,7 @@ TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
 
-.PHONY: all programs test-programs test test-gpu oracle lint format clean
+.PHONY: all programs test-programs test test-gpu oracle lint lint-types format clean
 all: programs $(MODULES)
 programs: $(PROGRAMS)
 test-programs: programs $(TEST_PROGRAMS)
@@ -91,11 +91,16 @@ oracle: test-programs setup-oracle
 C_FILES := $(call sources,compiler runtime kernels tests,*.c)
 FORMATTED := $(C_FILES) $(foreach kind,h cu cuh,$(call sources,compiler runtime kernels tests,*.$(kind)))
 
-lint: $(addprefix tidy/,$(C_FILES)) setup-lint
+lint: $(addprefix tidy/,$(C_FILES)) lint-types setup-lint
 	clang-format --dry-run --Werror $(FORMATTED)
 	luacheck --quiet .
 	.venv/test/bin/ruff check --quiet .
 	.venv/test/bin/ruff format --check --quiet .
+
+LUALS := .venv/luals/bin/lua-language-server
+lint-types: setup-lint
+	@if [ -x $(LUALS) ]; then $(LUALS) --check=. --check_format=pretty --logpath=$(BUILD)/luals; \
+	else echo "Lua types are not checked: lua-language-server is not installed"; fi
 
 tidy/%: setup-lint
 	@clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) -fno-caret-diagnostics

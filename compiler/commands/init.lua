@@ -138,7 +138,7 @@ return function(words)
   elseif not problem.is(result) then
     error(result, 0)
   end
-  ---@cast result Problem
+  ---@cast result +Problem, -integer, -nil
   system.notify(result.message)
   return result.status
 end

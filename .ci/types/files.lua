@@ -1,0 +1,16 @@
+---@meta native.files
+-- compiler/frontend/lua_files.c
+
+---@class NativeFiles
+---@field exists fun(path: string): boolean
+---@field is_folder fun(path: string): boolean
+---@field read fun(path: string, limit_bytes: integer): string
+---@field write fun(path: string, contents: string)
+---@field create_folder fun(path: string)
+---@field folder fun(path: string): string
+---@field join fun(folder: string, path: string): string
+---@field absolute fun(path: string): string
+---@field relative fun(path: string, from_folder: string): string
+local files = {}
+
+return files

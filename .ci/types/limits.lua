@@ -1,0 +1,9 @@
+---@meta native.limits
+-- compiler/frontend/lua_limits.c
+
+---@class NativeLimits
+---@field resume fun(thread: thread, seconds: number, bytes: number, place: string, late: string):boolean, any
+---@field place fun(thread: thread): string?, integer
+local limits = {}
+
+return limits

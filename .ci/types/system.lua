@@ -1,0 +1,11 @@
+---@meta native.system
+-- compiler/frontend/lua_system.c
+
+---@class NativeSystem
+---@field print fun(text: string)
+---@field notify fun(message: string)
+---@field is_terminal fun(descriptor: integer): boolean
+---@field hash fun(text: string): string
+local system = {}
+
+return system
