@@ -1,6 +1,6 @@
 -- The recipe vocabulary and its schema, as data. compiler/frontend/ checks recipes against it.
 
----@class Field
+---@class SchemaField
 ---@field kind string a checker in frontend/values.lua, or "table", "list" or "choice"
 ---@field about? string one line for the reference
 ---@field default? any a table with a `kind` stands for that constructor, called with nothing
@@ -12,8 +12,8 @@
 ---@field words? string[] strings that are taken as they are
 ---@field constructors? string[]
 ---@field shorthand? string the constructor that a lone string is passed to
----@field fields? table<string, Field> of a table
----@field item? Field of a list
+---@field fields? table<string, SchemaField> of a table
+---@field item? SchemaField of a list
 ---@field single? boolean a lone string is a list of one
 ---@field named_by? string the key by which a list's items are addressed
 ---@field minutes? boolean a span may be in minutes
@@ -22,13 +22,13 @@
 ---@class Constructor
 ---@field about string
 ---@field positional? string the field that takes the values written without a key
----@field fields table<string, Field>
+---@field fields table<string, SchemaField>
 
 local MAX_COUNT = (1 << 31) - 1
 local MAX_TOKENS = 1 << 24
 
 ---@param about string
----@return Field
+---@return SchemaField
 local function seed(about)
   return { kind = "integer", default = 0, min = 0, max = 1 << 53, about = about }
 end
@@ -41,7 +41,7 @@ local function schedule(about)
 end
 
 ---@param meaning string
----@return Field
+---@return SchemaField
 local function column(meaning)
   return { kind = "text", about = "the column that holds " .. meaning }
 end
@@ -164,7 +164,8 @@ constructors.lora = {
     alpha = { kind = "number", default = 32, above = 0, about = "the update is scaled by alpha / rank" },
     dropout = { kind = "number", default = 0, min = 0, below = 1, about = "dropout on the adapter's input" },
     targets = {
-      kind = "list", default = "all-linear", words = { "all-linear" }, min = 1, item = { kind = "selector" },
+      kind = "list", default = "all-linear", words = { "all-linear" }, min = 1, max = 4096,
+      item = { kind = "selector" },
       about = "the linear modules to adapt",
     },
     from = { kind = "path", about = "a PEFT folder to start from, whose saved settings hold" },
@@ -185,7 +186,7 @@ constructors.dataset = {
   positional = "files",
   fields = {
     files = {
-      kind = "list", required = true, min = 1, single = true, item = { kind = "path" },
+      kind = "list", required = true, min = 1, max = 65536, single = true, item = { kind = "path" },
       about = "JSONL files, read in order",
     },
     max_length = {

@@ -10,32 +10,32 @@ local values = require "frontend.values"
 local unsupported = stdlib.unsupported
 
 ---A position in the recipe. `places` is shared, and collects where each given key was written.
----@class Cursor
+---@class RecipeCursor
 ---@field key string such as "train.optimizer.lr"; "" at the top
 ---@field name string|integer the key's last part
 ---@field places table<string, string>
 
----@type fun(field: Field, node: Node, cursor: Cursor): any
+---@type fun(field: SchemaField, node: RecipeNode, cursor: RecipeCursor): any
 local check_node
 
----@param cursor Cursor
+---@param cursor RecipeCursor
 ---@param name string|integer
----@return Cursor
+---@return RecipeCursor
 local function descend(cursor, name)
   local key = cursor.key == "" and tostring(name) or cursor.key .. "." .. name
   return { key = key, name = name, places = cursor.places }
 end
 
----@param node Node
+---@param node RecipeNode
 ---@param format string
 ---@param ... any
 local function refuse(node, format, ...)
   problem.raise(node.origin.place, format, ...)
 end
 
----@param field Field
----@param node Node
----@param cursor Cursor
+---@param field SchemaField
+---@param node RecipeNode
+---@param cursor RecipeCursor
 local function refuse_value(field, node, cursor)
   local found, hint = tree.describe(node), ""
   if values.is_listed(node.value, unsupported.words[cursor.key]) then
@@ -46,9 +46,9 @@ local function refuse_value(field, node, cursor)
   refuse(node, "%s: expected %s, found %s%s", cursor.key, values.expected(field), found, hint)
 end
 
----@param fields table<string, Field>
----@param node Node
----@param cursor Cursor
+---@param fields table<string, SchemaField>
+---@param node RecipeNode
+---@param cursor RecipeCursor
 local function check_keys(fields, node, cursor)
   local owner = node.constructor or cursor.name
   local later = unsupported.keys[owner] or {}
@@ -69,7 +69,7 @@ local function check_keys(fields, node, cursor)
 end
 
 -- What ties a table's settings together, by the table's name.
----@type table<string, fun(settings: table, children: table<string, Node>)>
+---@type table<string, fun(settings: table, children: table<string, RecipeNode>)>
 local finish = {}
 
 function finish.model(settings, children)
@@ -108,9 +108,9 @@ function finish.recipe(settings)
   settings.kind = nil
 end
 
----@param fields table<string, Field>
----@param node Node
----@param cursor Cursor
+---@param fields table<string, SchemaField>
+---@param node RecipeNode
+---@param cursor RecipeCursor
 ---@return table
 local function check_table(fields, node, cursor)
   check_keys(fields, node, cursor)
@@ -130,8 +130,8 @@ local function check_table(fields, node, cursor)
   return settings
 end
 
----@param field Field
----@param node Node
+---@param field SchemaField
+---@param node RecipeNode
 ---@return boolean
 local function is_fitting_list(field, node)
   if not node.children or node.constructor then
@@ -146,9 +146,9 @@ local function is_fitting_list(field, node)
   return #keys >= field.min and #keys <= (field.max or math.huge)
 end
 
----@param field Field
----@param node Node
----@param cursor Cursor
+---@param field SchemaField
+---@param node RecipeNode
+---@param cursor RecipeCursor
 ---@return any[]?
 local function check_list(field, node, cursor)
   if not is_fitting_list(field, node) then
@@ -166,9 +166,9 @@ local function check_list(field, node, cursor)
   return items
 end
 
----@param field Field
----@param node Node
----@param cursor Cursor
+---@param field SchemaField
+---@param node RecipeNode
+---@param cursor RecipeCursor
 ---@return any setting nil if the field does not take the value
 local function read_node(field, node, cursor)
   if field.kind == "choice" and values.is_listed(node.constructor, field.constructors) then
@@ -192,7 +192,7 @@ function check_node(field, node, cursor)
   return setting
 end
 
----@param recipe Node
+---@param recipe RecipeNode
 ---@return table settings
 ---@return table<string, string> places by key, for the keys that were given
 return function(recipe)

@@ -5,11 +5,12 @@ local problem = require "frontend.problem"
 local stdlib = require "stdlib"
 local suggest = require "frontend.suggest"
 local tree = require "frontend.tree"
+local values = require "frontend.values"
 
 local derive = {}
 
----@param node Node
----@return Node
+---@param node RecipeNode
+---@return RecipeNode
 local function copy_of(node)
   local children = {}
   for key, child in pairs(node.children) do
@@ -18,9 +19,9 @@ local function copy_of(node)
   return { constructor = node.constructor, children = children, origin = node.origin }
 end
 
----@param field Field
----@param list Node changed in place
----@param changes Node keyed by the items' names
+---@param field SchemaField
+---@param list RecipeNode changed in place
+---@param changes RecipeNode keyed by the items' names
 local function merge_by_name(field, list, changes)
   local names, positions = {}, {}
   for position, item in ipairs(list.children) do
@@ -37,9 +38,9 @@ local function merge_by_name(field, list, changes)
   end
 end
 
----@param fields table<string, Field>
----@param target Node changed in place
----@param changes Node
+---@param fields table<string, SchemaField>
+---@param target RecipeNode changed in place
+---@param changes RecipeNode
 local function merge_by_key(fields, target, changes)
   for _, key in ipairs(library.sorted_keys(changes.children)) do
     local field = fields[key]
@@ -51,10 +52,10 @@ local function merge_by_key(fields, target, changes)
 end
 
 ---Mistakes are carried along, for the check of the finished recipe to report.
----@param field? Field nil under an unknown key
----@param base? Node
----@param changes Node
----@return Node? merged nil where an override takes the value away
+---@param field? SchemaField nil under an unknown key
+---@param base? RecipeNode
+---@param changes RecipeNode
+---@return RecipeNode? merged nil where an override takes the value away
 function derive.merge(field, base, changes)
   if changes.resolve then
     local resolved = changes.resolve(field)
@@ -63,7 +64,10 @@ function derive.merge(field, base, changes)
     return changes
   end
   base = tree.expand(field, base or tree.from_default(field.default) or { children = {} })
-  if not base.children or (field.kind == "list" and not (field.named_by and next(changes.children))) then
+  if not base.children and (field.constructors or field.fields) then
+    local format = "%s has no keys to change; give the whole value: %s"
+    problem.raise(changes.origin.place, format, tree.describe(base), values.expected(field))
+  elseif not base.children or (field.kind == "list" and not (field.named_by and next(changes.children))) then
     return changes
   end
   local merged = copy_of(base)
@@ -77,8 +81,8 @@ function derive.merge(field, base, changes)
 end
 
 ---What another recipe inherits: everything but the output.
----@param recipe Node
----@return Node
+---@param recipe RecipeNode
+---@return RecipeNode
 function derive.inherit(recipe)
   local inherited = copy_of(recipe)
   inherited.children.output = nil

@@ -9,6 +9,8 @@ local limits = {
   OUT_OF_MEMORY = "not enough memory", -- Lua's own wording
 }
 
+local MAX_MESSAGE_BYTES = 2000
+
 ---Lua starts a message with a file and line, but cuts long file names short.
 ---@param message string
 ---@return string
@@ -22,8 +24,10 @@ local function explain(cause)
   if cause == limits.OUT_OF_MEMORY then
     local format = "needs more than the memory limit (%d MiB at once, %d MiB in all)"
     return format:format(limits.call_bytes >> 20, limits.heap_bytes >> 20)
+  elseif type(cause) ~= "string" then
+    return "raised a " .. type(cause) .. " value"
   end
-  return type(cause) == "string" and limits.without_position(cause) or "raised a " .. type(cause) .. " value"
+  return limits.without_position(cause:sub(1, MAX_MESSAGE_BYTES))
 end
 
 ---Calls `action` under the limits. An error becomes a problem, at the recipe line reached or else at `place`.

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "compiler/frontend/host.h"
+#include "runtime/base/file.h"
 
 enum { GRACE_MICROSECONDS = 500000 };
 
@@ -57,6 +58,7 @@ static void on_timer(int signal_number) {
     else
         error_set(&error, "%s: %s", watch.place, watch.overdue_message);
     error_print("qlc", error.message);
+    draft_unlink_all();
     _exit(EXIT_FAILED);
 }
 

@@ -2,51 +2,49 @@
 local derive = require "frontend.derive"
 local problem = require "frontend.problem"
 local sandbox = require "frontend.sandbox"
-local stdlib = require "stdlib"
 local tree = require "frontend.tree"
 local values = require "frontend.values"
 local vocabulary = require "frontend.vocabulary"
 
 local overrides = {}
 
----Whether the text is taken as a string, given what it is as Lua.
----@param field? Field
+---Whether a value is meant as Lua beyond doubt, so that its failure is reported and not taken as a string.
+---@param field? SchemaField
 ---@param text string
----@param node? Node nil if the text fails as Lua
 ---@return boolean
-local function is_bare(field, text, node)
-  local takes_only_text = field and values.takes_only_text(field)
-  if not node then
-    return takes_only_text or not text:find "[{(\"']"
-  elseif node.children or node.value == nil or type(node.value) == "string" then
-    return text:find "^[%a_][%w_]*$" ~= nil and text ~= "nil" -- a global's name, such as `table`
+local function is_code(field, text)
+  if field and values.takes_only_text(field) then
+    return text:find "^[\"']" ~= nil
   end
-  return takes_only_text or (field ~= nil and field.shorthand ~= nil)
+  return text:find "[{(\"']" ~= nil
 end
 
----@param field? Field
+---@param field? SchemaField
 ---@param text string
----@param origin Origin
----@return Node?
+---@param origin RecipeOrigin
+---@return RecipeNode?
 local function read_value(field, text, origin)
-  local is_constructor = field and field.constructors and not field.shorthand and stdlib.constructors[text]
-  if is_constructor then
-    return tree.construct(text, { children = {}, origin = origin })
-  end
-  local ok, node = pcall(sandbox.load, origin.place, function()
+  local function evaluate()
     return vocabulary.evaluate(text, origin)
-  end)
-  if is_bare(field, text, ok and node or nil) then
-    return { value = text, origin = origin }
-  elseif not ok then
-    error(node, 0)
   end
-  return (node.children or node.value ~= nil) and node or nil
+  if text == "nil" then
+    return nil
+  elseif is_code(field, text) then
+    return sandbox.load(origin.place, evaluate)
+  elseif field and values.is_listed(text, field.constructors) and not field.shorthand then
+    return tree.construct(text, { children = {}, origin = origin })
+  elseif not (field and (values.takes_only_text(field) or field.shorthand or field.single)) then
+    local ok, node = pcall(sandbox.load, origin.place, evaluate)
+    if ok and (type(node.value) == "number" or type(node.value) == "boolean") then
+      return node
+    end
+  end
+  return { value = text, origin = origin }
 end
 
----@param recipe Node
+---@param recipe RecipeNode
 ---@param assignment string
----@return Node
+---@return RecipeNode
 function overrides.apply(recipe, assignment)
   local key, text = assignment:match "^([%w_.-]+)=(.*)$"
   if not key or ("." .. key .. "."):find("..", 1, true) then

@@ -17,7 +17,7 @@ local recipe = {}
 ---@field given fun(key: string): boolean whether a key was written, and is not a default
 
 ---@param path string
----@return Node
+---@return RecipeNode
 local function run(path)
   local text = source.read(path)
   local node = sandbox.load(path, function()

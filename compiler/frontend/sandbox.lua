@@ -9,11 +9,13 @@ local suggest = require "frontend.suggest"
 
 local sandbox = {}
 
----@class Origin
+local MAX_ROW_DEPTH = 64
+
+---@class RecipeOrigin
 ---@field place string "file:line" or "--set KEY"
 ---@field file? string paths are relative to its folder; without one, to the current folder
 
----@type table<table, { file: string, layout: Layout }>
+---@type table<table, { file: string, layout: TableLayout }>
 local written = setmetatable({}, { __mode = "k" })
 local loading = false
 local STRING_METATABLE = getmetatable ""
@@ -27,12 +29,12 @@ local RESTORE = setmetatable({}, {
 ---Every call into a recipe's code goes through here.
 ---@param place string for errors that have no line of their own
 ---@param action function
----@param argument? any
+---@param ... any
 ---@return any
-local function enter(place, action, argument)
+local function enter(place, action, ...)
   local _ <close> = RESTORE
   STRING_METATABLE.__index = library.string_methods
-  return (limits.call(place, action, argument))
+  return (limits.call(place, action, ...))
 end
 
 ---Calls an action that uses `run_file` or `evaluate`.
@@ -44,30 +46,46 @@ function sandbox.load(place, action)
   return enter(place, action)
 end
 
----Wraps a recipe's function of one row. A column that holds null reads as nil.
+---What leaves the sandbox is read without limits, so it must be as simple as JSON.
+---@param value any
+---@param depth integer
+---@return any value
+local function check_plain(value, depth)
+  local metatable = type(value) == "table" and getmetatable(value)
+  if type(value) == "function" or (metatable and metatable.__index) then
+    error "format's result holds a function or a constructor"
+  elseif depth > MAX_ROW_DEPTH then
+    error("format's result holds itself, or nests deeper than " .. MAX_ROW_DEPTH .. " levels")
+  elseif type(value) == "table" then
+    for _, item in next, value do
+      check_plain(item, depth + 1)
+    end
+  end
+  return value
+end
+
+---Wraps a recipe's function of one row.
 ---@param action function
 ---@param place string
 ---@return fun(row: any): any
 function sandbox.row_function(action, place)
+  local function checked(row)
+    return check_plain(action(row), 0)
+  end
   return function(row)
-    for column, value in pairs(type(row) == "table" and row or {}) do
-      if value == json.null then
-        row[column] = nil
-      end
-    end
-    return enter(place, action, row)
+    return enter(place, checked, row)
   end
 end
 
 ---@param file string
 ---@param line integer
----@return Origin
+---@return RecipeOrigin
 local function origin_at(file, line)
   return { place = file .. ":" .. line, file = file }
 end
 
 ---The line of a recipe file that is running.
----@return Origin?
+---@return RecipeOrigin?
 function sandbox.caller()
   local file, line = native_limits.place((coroutine.running()))
   return file and origin_at(file, line)
@@ -76,7 +94,7 @@ end
 ---Where a table's key was written, or the table itself.
 ---@param container table
 ---@param key? any
----@return Origin?
+---@return RecipeOrigin?
 function sandbox.origin(container, key)
   local record = written[container]
   if not record then
@@ -132,7 +150,13 @@ end
 ---@param vocabulary table<string, function>
 ---@return any
 function sandbox.evaluate(expression, vocabulary)
-  return assert(load("return (" .. expression .. "\n)", "@--set", "t", environment(vocabulary)))()
+  local chunk, message = load("return " .. expression, "@--set", "t", environment(vocabulary))
+  if not chunk then
+    error(message, 0)
+  end
+  local value, extra = chunk()
+  assert(extra == nil, "expected one value; a list is written { a, b }")
+  return value
 end
 
 return sandbox

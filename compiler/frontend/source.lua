@@ -8,7 +8,7 @@ local source = {}
 
 local MAX_BYTES = 1 << 20
 
----@class Layout
+---@class TableLayout
 ---@field line integer of the opening brace
 ---@field lines table<string|integer, integer> by key
 ---@field repeated? { key: string, line: integer } the first key that is written twice
@@ -37,7 +37,7 @@ local NESTING = {
 }
 
 ---@class OpenTable
----@field layout Layout
+---@field layout TableLayout
 ---@field depth integer brackets and blocks open within the current field
 ---@field in_field boolean
 ---@field items integer fields without a key so far
@@ -62,7 +62,7 @@ end
 ---Rewrites valid Lua as a chunk that takes a function `mark(layout_number, table)`, which returns the table.
 ---@param text string
 ---@return string
----@return Layout[]
+---@return TableLayout[]
 function source.instrument(text)
   -- The closing variable rules out tail calls, which would forget the line of a `return`.
   local pieces, layouts, stack = { "local qlc_mark, qlc_frame <close> = ...; " }, {}, {}

@@ -45,11 +45,11 @@ function suggest.nearest(word, candidates)
 end
 
 ---The end of a message, such as "; did you mean 'rank'?", or "" if nothing is near.
----@param word string
+---@param word any
 ---@param candidates string[]
 ---@return string
 function suggest.hint(word, candidates)
-  local nearest = suggest.nearest(word, candidates)
+  local nearest = type(word) == "string" and suggest.nearest(word, candidates)
   return nearest and ("; did you mean '%s'?"):format(nearest) or ""
 end
 

@@ -4,17 +4,17 @@ local stdlib = require "stdlib"
 
 local tree = {}
 
----@class Node
+---@class RecipeNode
 ---@field value? any a number, string, boolean or function
----@field children? table<any, Node> a table's, in place of `value`
+---@field children? table<any, RecipeNode> a table's, in place of `value`
 ---@field constructor? string the constructor that took the table
----@field origin? Origin a default has none
----@field resolve? fun(field: Field?): Node? in an override: reads its text, once the key is known
+---@field origin? RecipeOrigin a default has none
+---@field resolve? fun(field: SchemaField?): RecipeNode? in an override: reads its text, once the key is known
 
 ---Moves the values that were written without a key to the field that takes them.
 ---@param name string
----@param argument Node a table, or the lone value of `model "id"`
----@return Node
+---@param argument RecipeNode a table, or the lone value of `model "id"`
+---@return RecipeNode
 function tree.construct(name, argument)
   local children, schema = {}, stdlib.constructors[name]
   for key, child in pairs(argument.children or { argument }) do
@@ -33,7 +33,7 @@ function tree.construct(name, argument)
 end
 
 ---@param default any as stdlib.lua writes it
----@return Node?
+---@return RecipeNode?
 function tree.from_default(default)
   if type(default) ~= "table" then
     return default ~= nil and { value = default } or nil
@@ -46,9 +46,9 @@ function tree.from_default(default)
 end
 
 ---Spells out a field's short forms: a string for a constructor or for a list of one.
----@param field Field
----@param node Node
----@return Node
+---@param field SchemaField
+---@param node RecipeNode
+---@return RecipeNode
 function tree.expand(field, node)
   if type(node.value) == "string" and field.shorthand then
     return tree.construct(field.shorthand, node)
@@ -58,7 +58,7 @@ function tree.expand(field, node)
   return node
 end
 
----@param item Node in a list with `named_by`
+---@param item RecipeNode in a list with `named_by`
 ---@param key string
 ---@return any name as written or by default, not yet checked
 function tree.item_name(item, key)
@@ -78,7 +78,7 @@ end
 local MAX_SHOWN_BYTES = 60
 
 ---The value as a message shows it.
----@param node Node
+---@param node RecipeNode
 ---@return string
 function tree.describe(node)
   local value = node.value

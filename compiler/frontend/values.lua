@@ -13,17 +13,17 @@ local UNIT_BYTES = { MB = 1e6, GB = 1e9, TB = 1e12, MiB = 2 ^ 20, GiB = 2 ^ 30, 
 local RESERVED_NAMES = { checkpoints = true, stack = true } -- other folders of the output
 local BOUNDS = { { "min", "at least" }, { "above", "above" }, { "max", "at most" }, { "below", "below" } }
 
----@class Kind
+---@class ValueKind
 ---@field expected? string
 ---@field textual? boolean takes nothing but strings
----@field read fun(value: any, field: Field, origin: Origin): any the setting, or nil to refuse the value
+---@field read? fun(value: any, field: SchemaField, origin: RecipeOrigin): any the setting; nil refuses
 
----@type table<string, Kind>
+---@type table<string, ValueKind>
 local kinds = {}
 
 ---Whole numbers become integers, so that 32 and 32.0 give the same plan.
 ---@param value any
----@param field Field|table
+---@param field table its bounds
 ---@return number?
 local function read_number(value, field)
   local fits = type(value) == "number"
@@ -33,7 +33,7 @@ local function read_number(value, field)
 end
 
 ---@param value any
----@param field Field|table
+---@param field table its bounds
 ---@return integer?
 local function read_integer(value, field)
   local number = read_number(value, field)
@@ -92,7 +92,7 @@ function kinds.size.read(value)
   return UNIT_BYTES[unit] and read_integer(amount * UNIT_BYTES[unit] // 1, { min = 1, max = 1 << 53 })
 end
 
-kinds.span = { expected = 'a number of steps, a share such as "20%", "epoch"' }
+kinds.span = { expected = 'a number of steps, a share such as "20%" or "epoch"' }
 function kinds.span.read(value, field)
   local steps = read_integer(value, { min = field.min, below = 1 << 31 })
   local amount, unit = split_unit(value)
@@ -161,25 +161,25 @@ function values.is_listed(value, list)
   return false
 end
 
----@param field Field
+---@param field SchemaField
 ---@return boolean
 function values.takes_only_text(field)
   return kinds[field.kind] ~= nil and kinds[field.kind].textual == true
 end
 
----@param field Field
----@param node Node
+---@param field SchemaField
+---@param node RecipeNode
 ---@return any setting nil if the field does not take the value
 function values.read(field, node)
   return (kinds[field.kind].read(node.value, field, node.origin))
 end
 
----@param field Field
+---@param field SchemaField
 ---@return string?
 local function describe_kind(field)
   if field.kind == "list" then
-    local length = field.min == field.max and field.min or field.min .. " or more"
-    return ("a list of %s, each %s"):format(length, values.expected(field.item))
+    local upper = field.max == field.min and "" or field.max and " to " .. field.max or " or more"
+    return ("a list of %d%s, each %s"):format(field.min, upper, values.expected(field.item))
   elseif field.kind == "table" then
     return "a plain table"
   elseif field.kind == "span" then
@@ -194,7 +194,7 @@ local function describe_kind(field)
 end
 
 ---All that a field takes, as a message words it.
----@param field Field
+---@param field SchemaField
 ---@return string
 function values.expected(field)
   local forms = {}

@@ -13,16 +13,16 @@ local vocabulary = {}
 
 local MAX_DEPTH = 16
 
----@type Field
+---@type SchemaField
 vocabulary.RECIPE = { kind = "choice", constructors = { "recipe" } }
 
----@type table<table, Node>
+---@type table<table, RecipeNode>
 local sealed = setmetatable({}, { __mode = "k" })
 
 ---@param value any
----@param origin Origin where it was written
+---@param origin RecipeOrigin where it was written
 ---@param depth? integer
----@return Node
+---@return RecipeNode
 function vocabulary.to_node(value, origin, depth)
   depth = depth or 0
   if sealed[value] then
@@ -41,7 +41,7 @@ end
 
 local Handle = {}
 
----@param node Node
+---@param node RecipeNode
 ---@return table
 local function seal(node)
   local handle = setmetatable({}, Handle)
@@ -50,11 +50,11 @@ local function seal(node)
 end
 
 -- While an override is read, no file is running.
----@type Origin
+---@type RecipeOrigin
 local outside_files
 
 ---@param argument any
----@return Node
+---@return RecipeNode
 local function argument_node(argument)
   return vocabulary.to_node(argument, sandbox.origin(argument) or sandbox.caller() or outside_files)
 end
@@ -148,8 +148,8 @@ function vocabulary.run_file(path, text, outer)
 end
 
 ---@param expression string
----@param origin Origin
----@return Node
+---@param origin RecipeOrigin
+---@return RecipeNode
 function vocabulary.evaluate(expression, origin)
   outside_files = origin
   return vocabulary.to_node(sandbox.evaluate(expression, functions {}), origin)

@@ -52,8 +52,26 @@ bool file_read_at(int descriptor, const char *path, void *to, size_t length, int
     return true;
 }
 
+static _Thread_local LIST(const char *) open_draft_paths;
+
+static void forget_draft(const char *draft_path) {
+    FOR_EACH (path, open_draft_paths)
+        if (*path == draft_path)
+            *path = open_draft_paths.items[--open_draft_paths.count];
+    if (open_draft_paths.count == 0) {
+        free(open_draft_paths.items);
+        memset(&open_draft_paths, 0, sizeof open_draft_paths);
+    }
+}
+
+void draft_unlink_all(void) {
+    FOR_EACH (path, open_draft_paths)
+        unlink(*path);
+}
+
 bool draft_open(Draft *draft, const char *path, Error *error) {
     *draft = (Draft){.path = text_copy(path), .draft_path = text_format("%s.%d.draft", path, getpid())};
+    LIST_PUSH(open_draft_paths, draft->draft_path);
     draft->stream = fopen(draft->draft_path, "wb");
     if (draft->stream)
         return true;
@@ -75,6 +93,7 @@ void draft_discard(Draft *draft) {
         fclose(draft->stream);
         unlink(draft->draft_path);
     }
+    forget_draft(draft->draft_path);
     free(draft->path);
     free(draft->draft_path);
     *draft = (Draft){0};

@@ -23,6 +23,7 @@ typedef struct {
 bool draft_open(Draft *draft, const char *path, Error *error);
 bool draft_commit(Draft *draft, Error *error); // also reports any earlier failed write
 void draft_discard(Draft *draft);              // does nothing to a zeroed or committed draft
+void draft_unlink_all(void);                   // this thread's open drafts, just before an abrupt exit
 
 bool file_write(const char *path, const void *data, size_t length, Error *error); // through a draft
 bool folder_create(const char *path, Error *error);                               // with its parents
