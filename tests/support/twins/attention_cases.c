@@ -1,0 +1,104 @@
+// Attention's cases: batches of segments, each tried with some heads and a window.
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/span.h"
+#include "tests/support/twins/cases.h"
+
+// A segment, less the starts that follow from the lengths. A batch ends with a piece of zeros.
+typedef struct {
+    int32_t queries, keys, parent;
+} Piece;
+
+#define PLAIN(length)                                                                                        \
+    { length, length, -1 }
+#define CHILD(length, parent)                                                                                \
+    { length, length, parent }
+#define SHORT_RUN PLAIN(3), PLAIN(1), PLAIN(17), PLAIN(2), PLAIN(8), PLAIN(5), PLAIN(1), PLAIN(11), PLAIN(6)
+
+static const Piece EMPTY[] = {{0}};
+static const Piece ONE_TOKEN[] = {PLAIN(1), {0}};
+static const Piece EDGES[] = {PLAIN(1),   PLAIN(63),  PLAIN(64),  PLAIN(65),
+                              PLAIN(127), PLAIN(128), PLAIN(129), {0}};
+static const Piece MEDIUM[] = {PLAIN(300), {0}};
+static const Piece LONG[] = {PLAIN(700), PLAIN(5), {0}};
+static const Piece MANY_SHORT[] = {SHORT_RUN, SHORT_RUN, SHORT_RUN, SHORT_RUN, SHORT_RUN,
+                                   SHORT_RUN, SHORT_RUN, SHORT_RUN, {0}};
+static const Piece PAIRS[] = {PLAIN(130),  CHILD(70, 0), CHILD(129, 0), PLAIN(9),    PLAIN(1), CHILD(1, 4),
+                              CHILD(3, 4), PLAIN(64),    CHILD(64, 7),  CHILD(5, 7), {0}};
+// Fewer queries than keys, as with a cache; the last three share a prompt.
+static const Piece CACHED[] = {{1, 200, -1}, {65, 129, -1}, {7, 8, -1}, {3, 140, -1},
+                               {1, 70, 3},   {66, 66, 3},   {0}};
+
+typedef struct {
+    const Piece *pieces;
+    int64_t head_size, query_heads, key_heads, window;
+    double sharpness; // above 1, a few keys take nearly all the weight
+} Scene;
+
+static const Scene SCENES[] = {
+    {EMPTY, 64, 2, 1, 0, 1},     {ONE_TOKEN, 64, 1, 1, 0, 1},  {EDGES, 16, 4, 2, 0, 1},
+    {EDGES, 64, 3, 1, 0, 1},     {EDGES, 80, 2, 2, 0, 1},      {EDGES, 96, 2, 1, 0, 1},
+    {EDGES, 128, 4, 2, 0, 1},    {EDGES, 256, 2, 1, 0, 1},     {EDGES, 64, 2, 1, 1, 1},
+    {EDGES, 128, 1, 1, 64, 1},   {MEDIUM, 128, 2, 1, 0, 8},    {MEDIUM, 256, 1, 1, 129, 1},
+    {LONG, 64, 2, 1, 0, 1},      {LONG, 128, 1, 1, 0, 1},      {LONG, 128, 2, 1, 200, 1},
+    {MANY_SHORT, 8, 2, 2, 0, 1}, {MANY_SHORT, 64, 9, 3, 0, 1}, {MANY_SHORT, 128, 8, 1, 4, 1},
+    {PAIRS, 64, 4, 2, 0, 1},     {PAIRS, 128, 2, 1, 0, 1},     {PAIRS, 96, 1, 1, 100, 1},
+    {PAIRS, 128, 2, 2, 33, 1},   {PAIRS, 256, 1, 1, 0, 1},     {CACHED, 64, 4, 1, 0, 1},
+    {CACHED, 128, 2, 2, 0, 1},   {CACHED, 128, 2, 1, 50, 1},
+};
+
+static void write_segments(const Piece *pieces, const Tensor *segments) {
+    Segment segment = {0};
+    for (int64_t row = 0; row < segments->rows; row++) {
+        segment = (Segment){segment.query_start + segment.query_length, pieces[row].queries,
+                            segment.key_start + segment.key_length, pieces[row].keys, pieces[row].parent};
+        memcpy(element_at(segments, row, 0), &segment, sizeof segment);
+    }
+}
+
+static void prepare_forward(const Case *source, const Arguments *placed) {
+    write_segments(source->detail, &placed->attention.segments);
+}
+
+static void prepare_backward(const Case *source, const Arguments *placed) {
+    const attention_backward_args *args = &placed->attention_backward;
+    write_segments(source->detail, &args->segments);
+    cpu_attention(&(attention_args){args->q, args->k, args->v, args->segments, args->out, args->lse,
+                                    .head_size = args->head_size, args->scale, args->window});
+}
+
+static Case scene_case(Op op, const Scene *scene, Dtype type, bool sliced) {
+    int64_t count = 0, queries = 0, keys = 0, size = scene->head_size;
+    for (; scene->pieces[count].queries; count++) {
+        queries += scene->pieces[count].queries;
+        keys += scene->pieces[count].keys;
+    }
+    Tensor q = shaped(type, queries, scene->query_heads * size),
+           k = shaped(type, keys, scene->key_heads * size);
+    Tensor segments = shaped(DTYPE_I32, count, SEGMENT_COLUMNS),
+           lse = shaped(DTYPE_F32, queries, scene->query_heads);
+    double scale = scene->sharpness / sqrt((double)size);
+    Case built = {
+        .beside = sliced ? 1 << 1 | 1 << 2 : 0, .prepare = prepare_forward, .detail = scene->pieces};
+    if (op == OP_attention) {
+        built.args.attention =
+            (attention_args){q, k, k, segments, q, lse, .head_size = size, scale, scene->window};
+        return built;
+    }
+    built.args.attention_backward = (attention_backward_args){
+        q, k, k, segments, q, lse, q, q, k, k, .head_size = size, scale, scene->window};
+    built.beside |= built.beside << op_operand_named(op, "dq");
+    built.prepare = prepare_backward;
+    return built;
+}
+
+void cases_add_attention(Cases *cases, Op op) {
+    for (size_t i = 0; i < COUNT_OF(SCENES); i++) {
+        cases_add(cases, scene_case(op, &SCENES[i], DTYPE_BF16, true));
+        cases_add(cases, scene_case(op, &SCENES[i], DTYPE_F16, false));
+        cases_add_varied(cases, scene_case(op, &SCENES[i], DTYPE_BF16, false));
+        cases_add_varied(cases, scene_case(op, &SCENES[i], DTYPE_F32, i % 2));
+    }
+}

@@ -1,0 +1,490 @@
+// The table of cases. An op has a builder, a list of shapes and a number of options; its cases are every
+// shape in every float type with every option, packed and in other placements.
+#include "tests/support/twins/cases.h"
+
+#include <math.h>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/span.h"
+#include "kernels/nf4.h"
+
+typedef struct {
+    int64_t rows, columns;
+    int64_t depth; // an inner dimension, a rank, a head size or another operand's rows
+} Shape;
+
+// A shape this large is there to fill a GPU's grid more than once, which one case of it does.
+enum { LARGE_ELEMENTS = 1 << 19 };
+
+#define BUILDER(name)                                                                                        \
+    static Case name##_case(__attribute__((unused)) Dtype type, Shape shape,                                 \
+                            __attribute__((unused)) int option)
+#define PREPARER(name) static void name(__attribute__((unused)) const Case *source, const Arguments *placed)
+
+static const Tensor ABSENT = {0};
+
+static Tensor matrix(Dtype type, Shape shape) {
+    return shaped(type, shape.rows, shape.columns);
+}
+
+static Tensor list(Dtype type, int64_t count) {
+    return count ? shaped(type, 1, count) : shaped(type, 0, 1);
+}
+
+static Dtype float_after(Dtype type, int steps) {
+    return (Dtype)((type + steps) % (DTYPE_F16 + 1));
+}
+
+static void set_float(const Tensor *t, int64_t row, int64_t column, float value) {
+    span_write(t, (Span){row, column, 1}, &value);
+}
+
+static int32_t *integer_at(const Tensor *t, int64_t row) {
+    return element_at(t, row, 0);
+}
+
+// Turns a column of random bits into integers from `first` up to, but not including, `end`.
+static void confine(const Tensor *t, int64_t first, int64_t end) {
+    for (int64_t row = 0; row < t->rows; row++)
+        *integer_at(t, row) = first + (uint32_t)*integer_at(t, row) % (end - first);
+}
+
+// Ascends from -1 to about `end` by uneven steps, so that some values repeat and some are missing.
+static void ascend(const Tensor *t, int64_t end) {
+    for (int64_t row = 0; row < t->rows; row++)
+        *integer_at(t, row) = (row - row % 7 % 3) * (end + 2) / t->rows - 1;
+}
+
+static void make_positive(const Tensor *t) {
+    for (int64_t row = 0; row < t->rows; row++)
+        for (int64_t column = 0; column < t->columns; column++) {
+            float value;
+            span_load(t, (Span){row, column, 1}, &value);
+            set_float(t, row, column, fabsf(value) + 0.25f);
+        }
+}
+
+// ---- Elementwise
+
+static const Shape ELEMENTWISE[] = {{0, 8, 0},    {1, 1, 0},    {3, 7, 0},    {37, 1, 0},
+                                    {3, 1031, 0}, {67, 256, 0}, {5, 4104, 0}, {1100, 2056, 0}};
+
+// Where a careless exp overflows, and both zeros.
+PREPARER(plant_extremes) {
+    static const float extremes[] = {0.0f, -0.0f, 12, -12, 100, -100};
+    const Tensor *x = &placed->operands[0];
+    for (size_t i = 0; x->rows > 0 && x->columns > 1000 && i < COUNT_OF(extremes); i++)
+        set_float(x, x->rows - 1, (int64_t)i, extremes[i]);
+}
+
+PREPARER(prepare_div) {
+    make_positive(&placed->div.b);
+}
+
+BUILDER(fill) {
+    return (Case){.args.fill = {matrix(type, shape), option ? -1.3 : 0}};
+}
+
+BUILDER(random) {
+    return (Case){.args.random = {matrix(type, shape), 0x123456789ABCDEF + shape.rows, option, 0.02}};
+}
+
+BUILDER(copy) {
+    return (Case){.args.copy = {matrix(type, shape), matrix(float_after(type, option), shape)}};
+}
+
+BUILDER(pad) {
+    int64_t row = option * 2, column = option == 1 ? 3 : option * 8;
+    Tensor out = shaped(float_after(type, option), shape.rows + 2 * row, shape.columns + 2 * column);
+    return (Case){.args.pad = {matrix(type, shape), out, row, column}};
+}
+
+BUILDER(scale) {
+    return (Case){.args.scale = {matrix(type, shape), matrix(type, shape), -0.37}};
+}
+
+BUILDER(binary) {
+    return (Case){.args.add = {matrix(type, shape), matrix(type, shape), matrix(type, shape)}};
+}
+
+BUILDER(div) {
+    Case built = binary_case(type, shape, option);
+    built.prepare = prepare_div;
+    return built;
+}
+
+BUILDER(activation) {
+    Tensor x = matrix(type, shape);
+    return (Case){.args.activation = {x, x, option}, .prepare = plant_extremes};
+}
+
+BUILDER(activation_backward) {
+    Tensor x = matrix(type, shape);
+    return (Case){.args.activation_backward = {x, x, x, option}, .prepare = plant_extremes};
+}
+
+BUILDER(gated) {
+    Tensor x = matrix(type, shape);
+    return (Case){
+        .args.gated = {x, x, x, option % 2}, .beside = option & 2 ? 1 << 1 : 0, .prepare = plant_extremes};
+}
+
+BUILDER(gated_backward) {
+    Tensor x = matrix(type, shape);
+    return (Case){.args.gated_backward = {x, x, x, x, x, option & 2 ? ABSENT : x, option % 2},
+                  .beside = option % 3 ? 0 : 1 << 1 | 1 << 4,
+                  .prepare = plant_extremes};
+}
+
+// ---- Rows
+
+static const Shape ROWS[] = {{0, 8, 5},     {4, 8, 0},    {1, 1, 1},     {9, 7, 30},
+                             {70, 256, 11}, {6, 2051, 9}, {300, 72, 700}};
+static const Shape COLUMNS[] = {{0, 1, 3}, {4, 1, 0}, {1, 1, 1}, {9, 1, 30}, {700, 1, 5}, {5000, 1, 600}};
+
+PREPARER(prepare_gather) {
+    confine(&placed->gather_rows.indices, -1, placed->gather_rows.table.rows + 1);
+}
+
+PREPARER(prepare_scatter) {
+    ascend(&placed->scatter_rows.indices, placed->scatter_rows.out.rows);
+}
+
+PREPARER(prepare_group_sum) {
+    ascend(&placed->group_sum.examples, placed->group_sum.out.rows);
+    confine(&placed->group_sum.groups, 0, 3);
+}
+
+PREPARER(prepare_group_spread) {
+    ascend(&placed->group_spread.examples, placed->group_spread.x.rows);
+    confine(&placed->group_spread.groups, 0, 3);
+}
+
+static Tensor indices(Shape shape) {
+    return shaped(DTYPE_I32, shape.rows, 1);
+}
+
+BUILDER(gather_rows) {
+    return (Case){.args.gather_rows = {shaped(type, shape.depth, shape.columns), indices(shape),
+                                       matrix(float_after(type, option), shape)},
+                  .prepare = prepare_gather};
+}
+
+BUILDER(scatter_rows) {
+    return (Case){
+        .args.scatter_rows = {matrix(type, shape), indices(shape), shaped(type, shape.depth, shape.columns)},
+        .prepare = prepare_scatter};
+}
+
+BUILDER(scale_rows) {
+    return (Case){
+        .args.scale_rows = {matrix(type, shape), shaped(DTYPE_F32, shape.rows, 1), matrix(type, shape)}};
+}
+
+BUILDER(group_sum) {
+    return (Case){.args.group_sum = {matrix(type, shape), indices(shape), indices(shape),
+                                     shaped(type, shape.depth, 1), option},
+                  .prepare = prepare_group_sum};
+}
+
+BUILDER(group_spread) {
+    return (Case){.args.group_spread = {shaped(type, shape.depth, 1), indices(shape), indices(shape),
+                                        matrix(type, shape), option},
+                  .prepare = prepare_group_spread};
+}
+
+// Without cancellation, the error of a sum can be judged against the sum.
+PREPARER(prepare_total) {
+    make_positive(&placed->operands[0]);
+}
+
+BUILDER(total) {
+    return (Case){.args.sum = {matrix(type, shape), shaped(type, 1, 1)}, .prepare = prepare_total};
+}
+
+// ---- NF4
+
+static const Shape WEIGHTS[] = {{0, 64, 0},   {1, 1, 0},    {3, 7, 0},     {1, 64, 0},     {7, 72, 0},
+                                {5, 1031, 0}, {33, 576, 0}, {130, 328, 0}, {1100, 2048, 0}};
+static const Shape SCALE_LISTS[] = {{1, 0, 0},   {1, 1, 0},    {1, 255, 0},   {1, 256, 0},
+                                    {1, 257, 0}, {1, 5000, 0}, {1, 600001, 0}};
+
+// The second block is all zeros.
+PREPARER(prepare_quantize) {
+    const Tensor *x = &placed->quantize_nf4.x;
+    for (int64_t i = NF4_BLOCK; i < MIN(2 * NF4_BLOCK, x->rows * x->columns); i++)
+        set_float(x, 0, i, 0);
+}
+
+BUILDER(quantize_nf4) {
+    int64_t count = shape.rows * shape.columns;
+    return (Case){.args.quantize_nf4 = {matrix(type, shape), list(DTYPE_U8, divide_up(count, 2)),
+                                        list(DTYPE_F32, divide_up(count, NF4_BLOCK))},
+                  .gapless = true,
+                  .prepare = prepare_quantize};
+}
+
+BUILDER(quantize_scales) {
+    int64_t blocks = shape.columns;
+    return (Case){.args.quantize_scales = {list(type, blocks), list(DTYPE_U8, blocks),
+                                           list(type, divide_up(blocks, NF4_GROUP)), list(type, 1)},
+                  .prepare = prepare_total};
+}
+
+BUILDER(dequantize_nf4) {
+    int64_t count = shape.rows * shape.columns, blocks = divide_up(count, NF4_BLOCK);
+    Tensor codes = list(DTYPE_U8, divide_up(count, 2)),
+           group_scales = list(DTYPE_F32, divide_up(blocks, NF4_GROUP));
+    if (option)
+        return (Case){.args.dequantize_nf4 = {codes, list(DTYPE_F32, blocks), .out = matrix(type, shape)}};
+    return (Case){.args.dequantize_nf4 = {codes, list(DTYPE_U8, blocks), group_scales, list(DTYPE_F32, 1),
+                                          matrix(type, shape)}};
+}
+
+// ---- Products and dropout
+
+static const Shape PRODUCTS[] = {{0, 8, 16},      {5, 8, 0},      {1, 1, 1},
+                                 {3, 7, 5},       {67, 33, 259},  {136, 16, 264},
+                                 {16, 136, 1032}, {136, 200, 16}, {1032, 520, 264}};
+static const Shape DROPOUT_PRODUCTS[] = {{0, 64, 8},    {1, 1, 1},      {9, 27, 3},      {70, 264, 4},
+                                         {33, 576, 8},  {130, 320, 16}, {65, 259, 16},   {257, 128, 32},
+                                         {67, 200, 64}, {20, 72, 72},   {1100, 1032, 16}};
+
+BUILDER(matmul) {
+    bool transpose_a = option & 1, transpose_b = option & 2;
+    // An operand may have no rows, but never no columns.
+    if (shape.rows == 0)
+        transpose_a = false;
+    if (shape.depth == 0)
+        transpose_a = true, transpose_b = false;
+    Tensor a = transpose_a ? shaped(type, shape.depth, shape.rows) : shaped(type, shape.rows, shape.depth);
+    Tensor b =
+        transpose_b ? shaped(type, shape.columns, shape.depth) : shaped(type, shape.depth, shape.columns);
+    Tensor out = matrix(option & 8 ? DTYPE_F32 : type, shape);
+    return (Case){.args.matmul = {a, b, option & 4 ? out : ABSENT, out, ABSENT, transpose_a, transpose_b,
+                                  option % 3 ? 1 : -0.3}};
+}
+
+static Tensor keys(Shape shape) {
+    return shaped(DTYPE_I32, shape.rows, 2);
+}
+
+static const double RATES[] = {0.1, 0.5, 0};
+static const double SITE_VALUES[] = {7, 0x1p52 + 3, 0};
+static const Numbers SITES[MAX_DROPOUT_SITES] = {{3, SITE_VALUES}, {2, SITE_VALUES + 1}, {1, SITE_VALUES}};
+
+BUILDER(dropout) {
+    return (Case){.args.dropout = {matrix(type, shape), keys(shape), matrix(type, shape), RATES[option],
+                                   option ? 5 : 0x7123456789ABCDEF}};
+}
+
+static Tensor low_rank(Dtype type, Shape shape, int option) {
+    return shaped(type, shape.rows, SITES[option].count * shape.depth);
+}
+
+static Tensor weight(Dtype type, Shape shape, int option) {
+    return shaped(type, SITES[option].count * shape.depth, shape.columns);
+}
+
+BUILDER(dropout_matmul) {
+    return (Case){.args.dropout_matmul = {matrix(type, shape), keys(shape), weight(type, shape, option),
+                                          low_rank(type, shape, option), ABSENT, RATES[option % 2],
+                                          &SITES[option], option ? 1 : 1.7}};
+}
+
+BUILDER(dropout_matmul_dx) {
+    return (Case){.args.dropout_matmul_dx = {low_rank(type, shape, option), keys(shape),
+                                             weight(type, shape, option), matrix(type, shape),
+                                             RATES[option % 2], &SITES[option]}};
+}
+
+BUILDER(dropout_matmul_dw) {
+    return (Case){.args.dropout_matmul_dw = {matrix(type, shape), keys(shape), low_rank(type, shape, option),
+                                             weight(DTYPE_F32, shape, option), ABSENT, RATES[option % 2],
+                                             &SITES[option]}};
+}
+
+// ---- Norms, RoPE, the head and the optimizer
+
+static const Shape NORMS[] = {{0, 8, 0},    {1, 1, 0},    {3, 7, 0},    {37, 128, 0},  {30, 576, 0},
+                              {3, 1031, 0}, {5, 4096, 0}, {2, 8200, 0}, {1, 20000, 0}, {2200, 264, 0}};
+static const Shape HEADS[] = {{0, 64, 64},  {1, 8, 8},      {7, 48, 16},   {70, 576, 64},    {9, 240, 80},
+                              {5, 192, 96}, {9, 1280, 128}, {3, 512, 256}, {1100, 1024, 128}};
+static const Shape LOGITS[] = {{0, 8, 0},    {2, 1, 0},    {9, 7, 0},     {70, 264, 0},
+                               {9, 1031, 0}, {3, 8200, 0}, {2, 20011, 0}, {5, 128256, 0}};
+
+BUILDER(rmsnorm) {
+    Tensor x = matrix(type, shape);
+    return (Case){.args.rmsnorm = {x, list(type, shape.columns), x, shape.rows % 2 ? 1e-5 : 0.3}};
+}
+
+BUILDER(rmsnorm_backward) {
+    Tensor x = matrix(type, shape);
+    // With one column, a small eps leaves a gradient that is all cancellation.
+    double eps = shape.rows % 2 && shape.columns > 1 ? 1e-5 : 0.3;
+    return (Case){.args.rmsnorm_backward = {x, list(type, shape.columns), x, option & 1 ? ABSENT : x, x,
+                                            option & 2 ? ABSENT : x, eps}};
+}
+
+PREPARER(prepare_rope_table) {
+    confine(&placed->rope_table.positions, 0, 131072);
+}
+
+BUILDER(rope_table) {
+    static double values[MAX_HEAD_SIZE / 2];
+    static Numbers frequencies[MAX_HEAD_SIZE / 2 + 1];
+    int64_t count = shape.depth / 2;
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = pow(0.87, (double)i);
+    frequencies[count] = (Numbers){count, values};
+    return (Case){.args.rope_table = {indices(shape), shaped(type, shape.rows, 2 * count),
+                                      &frequencies[count], option ? 1.19 : 1},
+                  .prepare = prepare_rope_table};
+}
+
+BUILDER(rope) {
+    Tensor x = matrix(type, shape),
+           table = shaped(DTYPE_F32, shape.rows, option & 2 ? shape.depth * 3 / 4 : shape.depth);
+    return (Case){.args.rope = {x, table, x, shape.depth, option & 1}};
+}
+
+// Logits as spread as a trained model's, one far above the rest, and tokens at and beyond both ends.
+PREPARER(prepare_logprob) {
+    const logprob_args *args = &placed->logprob;
+    int64_t rows = args->logits.rows, columns = args->logits.columns, edges[] = {columns - 1, columns, 0, -1};
+    Tensor distinct = args->logits;
+    distinct.rows = distinct.stride ? rows : MIN(rows, 1);
+    distinct.stride = MAX(distinct.stride, columns);
+    cpu_scale(&(scale_args){distinct, distinct, 3});
+    confine(&args->tokens, 0, columns);
+    for (int64_t row = 1; row < rows && row <= (int64_t)COUNT_OF(edges); row++)
+        *integer_at(&args->tokens, row) = (int32_t)edges[row - 1];
+    if (rows > 2)
+        set_float(&args->logits, rows - 1, columns / 2, 100);
+}
+
+BUILDER(logprob) {
+    Tensor logits = matrix(type, shape);
+    return (Case){
+        .args.logprob = {logits, indices(shape), shaped(DTYPE_F32, shape.rows, 1), option ? ABSENT : logits},
+        .prepare = prepare_logprob};
+}
+
+typedef struct {
+    float norm_squared;
+    double clip;
+} Clipping;
+
+// The learning rate is large, so that the update is not lost beside the parameter.
+PREPARER(prepare_adamw) {
+    const adamw_args *args = &placed->adamw;
+    const float schedule[] = {0.3f, 1 - 0.9f * 0.9f, 1 - 0.95f * 0.95f};
+    make_positive(&args->variance);
+    set_float(&args->norm_squared, 0, 0, ((const Clipping *)source->detail)->norm_squared);
+    span_write(&args->schedule, (Span){0, 0, 3}, schedule);
+}
+
+BUILDER(adamw) {
+    static const Clipping clippings[] = {{9, 1}, {0.25f, 1}, {9, 0}, {INFINITY, 1}, {NAN, 0}};
+    Tensor x = matrix(type, shape);
+    return (Case){.args.adamw = {x, x, x, x, list(type, 1), list(type, 3), 0.9, 0.95, 1e-2,
+                                 option == 1 ? 0 : 0.1, clippings[option].clip},
+                  .prepare = prepare_adamw,
+                  .detail = &clippings[option]};
+}
+
+// ---- The table
+
+typedef struct {
+    Case (*build)(Dtype type, Shape shape, int option);
+    const Shape *shapes;
+    size_t shape_count;
+    int options;
+    Dtype last_type;
+} Family;
+
+#define ANY_FLOAT(builder, shapes, options)                                                                  \
+    { builder##_case, shapes, COUNT_OF(shapes), options, DTYPE_F16 }
+#define ONLY_F32(builder, shapes, options)                                                                   \
+    { builder##_case, shapes, COUNT_OF(shapes), options, DTYPE_F32 }
+
+static const Family FAMILIES[OP_COUNT] = {
+    [OP_fill] = ANY_FLOAT(fill, ELEMENTWISE, 2),
+    [OP_random] = ANY_FLOAT(random, ELEMENTWISE, 2),
+    [OP_copy] = ANY_FLOAT(copy, ELEMENTWISE, 3),
+    [OP_pad] = ANY_FLOAT(pad, ELEMENTWISE, 3),
+    [OP_scale] = ANY_FLOAT(scale, ELEMENTWISE, 1),
+    [OP_add] = ANY_FLOAT(binary, ELEMENTWISE, 1),
+    [OP_mul] = ANY_FLOAT(binary, ELEMENTWISE, 1),
+    [OP_div] = ANY_FLOAT(div, ELEMENTWISE, 1),
+    [OP_activation] = ANY_FLOAT(activation, ELEMENTWISE, ACTIVATION_COUNT),
+    [OP_activation_backward] = ANY_FLOAT(activation_backward, ELEMENTWISE, ACTIVATION_COUNT),
+    [OP_gated] = ANY_FLOAT(gated, ELEMENTWISE, 4),
+    [OP_gated_backward] = ANY_FLOAT(gated_backward, ELEMENTWISE, 4),
+    [OP_gather_rows] = ANY_FLOAT(gather_rows, ROWS, 3),
+    [OP_scatter_rows] = ANY_FLOAT(scatter_rows, ROWS, 1),
+    [OP_scale_rows] = ANY_FLOAT(scale_rows, ELEMENTWISE, 1),
+    [OP_group_sum] = ONLY_F32(group_sum, COLUMNS, 2),
+    [OP_group_spread] = ONLY_F32(group_spread, COLUMNS, 2),
+    [OP_sum] = ONLY_F32(total, ELEMENTWISE, 1),
+    [OP_quantize_nf4] = ANY_FLOAT(quantize_nf4, WEIGHTS, 1),
+    [OP_quantize_scales] = ONLY_F32(quantize_scales, SCALE_LISTS, 1),
+    [OP_dequantize_nf4] = ANY_FLOAT(dequantize_nf4, WEIGHTS, 2),
+    [OP_matmul] = ANY_FLOAT(matmul, PRODUCTS, 16),
+    [OP_dropout] = ANY_FLOAT(dropout, ELEMENTWISE, COUNT_OF(RATES)),
+    [OP_dropout_matmul] = ANY_FLOAT(dropout_matmul, DROPOUT_PRODUCTS, COUNT_OF(SITES)),
+    [OP_dropout_matmul_dx] = ANY_FLOAT(dropout_matmul_dx, DROPOUT_PRODUCTS, COUNT_OF(SITES)),
+    [OP_dropout_matmul_dw] = ANY_FLOAT(dropout_matmul_dw, DROPOUT_PRODUCTS, COUNT_OF(SITES)),
+    [OP_rmsnorm] = ANY_FLOAT(rmsnorm, NORMS, 1),
+    [OP_rmsnorm_backward] = ANY_FLOAT(rmsnorm_backward, NORMS, 4),
+    [OP_rope_table] = ONLY_F32(rope_table, HEADS, 2),
+    [OP_rope] = ANY_FLOAT(rope, HEADS, 4),
+    [OP_logprob] = ANY_FLOAT(logprob, LOGITS, 2),
+    [OP_sum_squares] = ONLY_F32(total, ELEMENTWISE, 1),
+    [OP_adamw] = ONLY_F32(adamw, ELEMENTWISE, 5),
+};
+
+static const struct {
+    Placement placement;
+    bool in_place;
+} VARIANTS[] = {{PACKED, true},      {RAGGED, false}, {PADDED, true},        {FIRST_REPEATED, false},
+                {ONE_RAGGED, false}, {RAGGED, true},  {LAST_REPEATED, false}};
+
+void cases_add(Cases *cases, Case added) {
+    added.number = (int)cases->count;
+    LIST_PUSH(*cases, added);
+}
+
+void cases_add_varied(Cases *cases, Case added) {
+    size_t turn = 0;
+    FOR_EACH (earlier, *cases)
+        turn += earlier->placement != PACKED || earlier->in_place;
+    added.placement = VARIANTS[turn % COUNT_OF(VARIANTS)].placement;
+    added.in_place = VARIANTS[turn % COUNT_OF(VARIANTS)].in_place;
+    cases_add(cases, added);
+}
+
+static void add_shape(Cases *cases, const Family *family, Shape shape) {
+    if (shape.rows * shape.columns >= LARGE_ELEMENTS) {
+        cases_add(cases, family->build(MIN(DTYPE_BF16, family->last_type), shape, 0));
+        return;
+    }
+    for (Dtype type = DTYPE_F32; type <= family->last_type; type++)
+        for (int option = 0; option < family->options; option++) {
+            Case built = family->build(type, shape, option);
+            cases_add(cases, built);
+            for (int i = 0; i < divide_up(COUNT_OF(VARIANTS), family->options); i++)
+                cases_add_varied(cases, built);
+        }
+}
+
+Cases cases_of(Op op) {
+    Cases cases = {0};
+    if (op == OP_attention || op == OP_attention_backward)
+        cases_add_attention(&cases, op);
+    for (size_t i = 0; i < FAMILIES[op].shape_count; i++)
+        add_shape(&cases, &FAMILIES[op], FAMILIES[op].shapes[i]);
+    FOR_EACH (added, cases)
+        added->op = op;
+    return cases;
+}

@@ -1,0 +1,384 @@
+// These share only the random generator and the NF4 tables with the kernels. In each, `v` is the op's values.
+#include "tests/support/twins/formulas.h"
+
+#include <cblas.h>
+#include <math.h>
+
+#include "kernels/nf4.h"
+#include "runtime/base/memory.h"
+#include "tests/support/twins/twins.h"
+
+#define FORMULA(name) static void formula_##name(const name##_values *v)
+#define EACH_ELEMENT(i, matrix) for (int64_t i = 0; i < elements(matrix); i++)
+#define EACH_CELL(row, column, matrix)                                                                       \
+    for (int64_t row = 0; row < (matrix).rows; row++)                                                        \
+        for (int64_t column = 0; column < (matrix).columns; column++)
+#define ELEMENTWISE(name, result, expression)                                                                \
+    FORMULA(name) {                                                                                          \
+        EACH_ELEMENT (i, v->result)                                                                          \
+            v->result.values[i] = expression;                                                                \
+    }
+
+static double dot(const double *a, const double *b, int64_t count) {
+    return cblas_ddot((int)count, a, 1, b, 1);
+}
+
+static void add_scaled(double *sum, double factor, const double *x, int64_t count) {
+    cblas_daxpy((int)count, factor, x, 1, sum, 1);
+}
+
+// ---- Elementwise
+
+static double activated(int64_t function, double x) {
+    if (function == ACTIVATION_SILU)
+        return x / (1 + exp(-x));
+    return 0.5 * x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
+static double activation_slope(int64_t function, double x) {
+    const double step = 1e-5;
+    return (activated(function, x + step) - activated(function, x - step)) / (2 * step);
+}
+
+// clang-format off
+ELEMENTWISE(fill, out, v->value)
+ELEMENTWISE(random, out, (float)v->scale * random_value(v->seed, i, v->normal))
+ELEMENTWISE(copy, out, v->x.values[i])
+ELEMENTWISE(scale, out, v->factor * v->x.values[i])
+ELEMENTWISE(add, out, v->a.values[i] + v->b.values[i])
+ELEMENTWISE(mul, out, v->a.values[i] * v->b.values[i])
+ELEMENTWISE(div, out, v->a.values[i] / v->b.values[i])
+ELEMENTWISE(activation, out, activated(v->function, v->x.values[i]))
+ELEMENTWISE(activation_backward, dx, v->dy.values[i] * activation_slope(v->function, v->x.values[i]))
+ELEMENTWISE(gated, out, activated(v->function, v->gate.values[i]) * v->up.values[i])
+ELEMENTWISE(scale_rows, out, v->factors.values[i / v->x.columns] * v->x.values[i])
+// clang-format on
+
+FORMULA(pad) {
+    EACH_CELL (row, column, v->x)
+        AT(v->out, v->row + row, v->column + column) = AT(v->x, row, column);
+}
+
+FORMULA(gated_backward) {
+    EACH_ELEMENT (i, v->dy) {
+        v->dgate.values[i] =
+            v->dy.values[i] * v->up.values[i] * activation_slope(v->function, v->gate.values[i]);
+        v->dup.values[i] = v->dy.values[i] * activated(v->function, v->gate.values[i]);
+    }
+    formula_gated(&(gated_values){v->gate, v->up, v->out, v->function});
+}
+
+// ---- Rows
+
+static bool has_row(Matrix matrix, double row) {
+    return row >= 0 && row < (double)matrix.rows;
+}
+
+FORMULA(gather_rows) {
+    EACH_CELL (row, column, v->out)
+        if (has_row(v->table, v->indices.values[row]))
+            AT(v->out, row, column) = AT(v->table, (int64_t)v->indices.values[row], column);
+}
+
+FORMULA(scatter_rows) {
+    EACH_CELL (row, column, v->x)
+        if (has_row(v->out, v->indices.values[row]))
+            AT(v->out, (int64_t)v->indices.values[row], column) += AT(v->x, row, column);
+}
+
+FORMULA(group_sum) {
+    EACH_ELEMENT (i, v->x)
+        if (v->groups.values[i] == (double)v->group && has_row(v->out, v->examples.values[i]))
+            v->out.values[(int64_t)v->examples.values[i]] += v->x.values[i];
+}
+
+FORMULA(group_spread) {
+    EACH_ELEMENT (i, v->out)
+        if (v->groups.values[i] == (double)v->group && has_row(v->x, v->examples.values[i]))
+            v->out.values[i] = v->x.values[(int64_t)v->examples.values[i]];
+}
+
+FORMULA(sum) {
+    EACH_ELEMENT (i, v->x)
+        v->out.values[0] += v->x.values[i];
+}
+
+// ---- NF4, where the format itself is defined in fp32
+
+static int nearest_level(float level(int), int count, float value, double largest) {
+    float unit = largest > 0 ? value * (1 / (float)largest) : 0;
+    int code = 0;
+    while (code + 1 < count && unit > (level(code) + level(code + 1)) / 2)
+        code++;
+    return code;
+}
+
+FORMULA(quantize_nf4) {
+    double *scales = v->scales.values;
+    EACH_ELEMENT (i, v->x)
+        scales[i / NF4_BLOCK] = fmax(scales[i / NF4_BLOCK], fabs(v->x.values[i]));
+    for (int64_t i = 0; i < 2 * elements(v->codes); i++) {
+        float value = i < elements(v->x) ? (float)v->x.values[i] : 0;
+        v->codes.values[i / 2] +=
+            nearest_level(nf4_level, NF4_LEVELS, value, scales[i / NF4_BLOCK]) * (i % 2 ? 1 : 16);
+    }
+}
+
+FORMULA(quantize_scales) {
+    double *largest = v->group_scales.values;
+    formula_sum(&(sum_values){v->x, v->offset});
+    v->offset.values[0] /= (double)MAX(elements(v->x), 1);
+    float offset = (float)v->offset.values[0];
+    EACH_ELEMENT (i, v->x)
+        largest[i / NF4_GROUP] = fmax(largest[i / NF4_GROUP], fabsf((float)v->x.values[i] - offset));
+    EACH_ELEMENT (i, v->x)
+        v->scales.values[i] =
+            nearest_level(scale_level, 256, (float)v->x.values[i] - offset, largest[i / NF4_GROUP]);
+}
+
+FORMULA(dequantize_nf4) {
+    EACH_ELEMENT (i, v->out) {
+        int byte = (int)v->codes.values[i / 2];
+        double scale = v->scales.values[i / NF4_BLOCK];
+        if (v->offset.columns) {
+            double centered = scale_level((int)scale) * v->group_scales.values[i / NF4_BLOCK / NF4_GROUP];
+            scale = rounded(DTYPE_F32, rounded(DTYPE_F32, centered) + v->offset.values[0]);
+        }
+        v->out.values[i] = nf4_level(i % 2 ? byte % 16 : byte / 16) * scale;
+    }
+}
+
+// ---- Products. Those with dropout are written as dropout and matmul.
+
+FORMULA(matmul) {
+    int inner = (int)(v->transpose_a ? v->a.rows : v->a.columns);
+    int a_row = (int)v->a.columns, b_row = (int)v->b.columns;
+    EACH_CELL (row, column, v->out)
+        AT(v->out, row, column) =
+            v->alpha * cblas_ddot(inner, v->a.values + row * (v->transpose_a ? 1 : a_row),
+                                  v->transpose_a ? a_row : 1,
+                                  v->b.values + column * (v->transpose_b ? b_row : 1),
+                                  v->transpose_b ? 1 : b_row) +
+            (v->addend.columns ? AT(v->addend, row, column) : 0);
+}
+
+FORMULA(dropout) {
+    RandomBlock block = {0};
+    EACH_CELL (row, column, v->x) {
+        if (column % 8 == 0)
+            block = dropout_block(v->site, (int32_t)AT(v->keys, row, 0), (int32_t)AT(v->keys, row, 1),
+                                  column / 8);
+        bool kept = dropout_keeps(&block, (int)(column % 8), dropout_threshold(v->rate));
+        AT(v->out, row, column) = kept ? AT(v->x, row, column) / (1 - v->rate) : 0;
+    }
+}
+
+static Matrix zeros_shaped_like(Matrix model) {
+    model.values = allocate(elements(model) + 1, sizeof(double));
+    return model;
+}
+
+FORMULA(dropout_matmul) {
+    Matrix dropped = zeros_shaped_like(v->x);
+    for (int64_t site = 0, rank = v->w.rows / v->sites->count; site < v->sites->count; site++) {
+        formula_dropout(&(dropout_values){v->x, v->keys, dropped, v->rate, (int64_t)v->sites->values[site]});
+        for (int64_t row = 0; row < v->x.rows; row++)
+            for (int64_t i = site * rank; i < (site + 1) * rank; i++)
+                AT(v->out, row, i) = v->alpha * dot(&AT(dropped, row, 0), &AT(v->w, i, 0), v->x.columns);
+    }
+    free(dropped.values);
+}
+
+FORMULA(dropout_matmul_dx) {
+    for (int64_t site = 0, rank = v->w.rows / v->sites->count; site < v->sites->count; site++) {
+        Matrix term = zeros_shaped_like(v->dx);
+        for (int64_t row = 0; row < v->dx.rows; row++)
+            for (int64_t i = site * rank; i < (site + 1) * rank; i++)
+                add_scaled(&AT(term, row, 0), AT(v->dy, row, i), &AT(v->w, i, 0), v->dx.columns);
+        formula_dropout(&(dropout_values){term, v->keys, term, v->rate, (int64_t)v->sites->values[site]});
+        formula_add(&(add_values){v->dx, term, v->dx});
+        free(term.values);
+    }
+}
+
+FORMULA(dropout_matmul_dw) {
+    Matrix dropped = zeros_shaped_like(v->x);
+    for (int64_t site = 0, rank = v->dw.rows / v->sites->count; site < v->sites->count; site++) {
+        formula_dropout(&(dropout_values){v->x, v->keys, dropped, v->rate, (int64_t)v->sites->values[site]});
+        for (int64_t row = 0; row < v->x.rows; row++)
+            for (int64_t i = site * rank; i < (site + 1) * rank; i++)
+                add_scaled(&AT(v->dw, i, 0), AT(v->dy, row, i), &AT(dropped, row, 0), v->x.columns);
+    }
+    free(dropped.values);
+}
+
+// ---- Norms
+
+static double row_rms(Matrix x, int64_t row, double eps) {
+    return sqrt(dot(&AT(x, row, 0), &AT(x, row, 0), x.columns) / (double)x.columns + eps);
+}
+
+FORMULA(rmsnorm) {
+    for (int64_t row = 0; row < v->out.rows; row++) {
+        double rms = row_rms(v->x, row, v->eps);
+        for (int64_t i = 0; i < v->x.columns; i++) {
+            double n = AT(v->x, row, i) / rms;
+            AT(v->out, row, i) = v->weight.values[i] * (v->x.dtype == DTYPE_F32 ? n : rounded(v->x.dtype, n));
+        }
+    }
+}
+
+FORMULA(rmsnorm_backward) {
+    for (int64_t row = 0; row < v->x.rows; row++) {
+        double rms = row_rms(v->x, row, v->eps), rms_gradient = 0;
+        for (int64_t i = 0; i < v->x.columns; i++)
+            rms_gradient -= AT(v->dy, row, i) * v->weight.values[i] * AT(v->x, row, i) / (rms * rms);
+        for (int64_t i = 0; i < v->x.columns; i++)
+            AT(v->dx, row, i) = (v->addend.columns ? AT(v->addend, row, i) : 0) +
+                                AT(v->dy, row, i) * v->weight.values[i] / rms +
+                                rms_gradient * AT(v->x, row, i) / ((double)v->x.columns * rms);
+    }
+    formula_rmsnorm(&(rmsnorm_values){v->x, v->weight, v->out, v->eps});
+}
+
+// ---- Attention
+
+FORMULA(rope_table) {
+    int64_t count = v->frequencies->count;
+    EACH_CELL (row, column, v->table) {
+        double angle = (float)v->positions.values[row] * (float)v->frequencies->values[column % count];
+        AT(v->table, row, column) = v->scale * (column < count ? cos(angle) : sin(angle));
+    }
+}
+
+FORMULA(rope) {
+    int64_t count = v->table.columns / 2;
+    EACH_CELL (row, column, v->x) {
+        int64_t j = column % v->head_size;
+        double *out = &AT(v->out, row, column), *x = &AT(v->x, row, column);
+        *out = *x;
+        if (j < 2 * count) {
+            double sine = AT(v->table, row, count + j % count) * (v->inverse ? -1 : 1);
+            *out = *x * AT(v->table, row, j % count) + (j < count ? -x[count] : x[-count]) * sine;
+        }
+    }
+}
+
+static Segment segment_of(Matrix segments, int64_t index) {
+    const double *row = &AT(segments, index, 0);
+    return (Segment){(int32_t)row[0], (int32_t)row[1], (int32_t)row[2], (int32_t)row[3], (int32_t)row[4]};
+}
+
+// Lists the rows of k that a row of q sees, and gives their number.
+static int64_t visible_rows(Matrix segments, int64_t query, int64_t window, int64_t *rows) {
+    Segment own = segment_of(segments, 0), parent = {0};
+    for (int64_t index = 1; query >= own.query_start + own.query_length; index++)
+        own = segment_of(segments, index);
+    if (own.parent >= 0)
+        parent = segment_of(segments, own.parent);
+    int64_t number = parent.key_length + own.key_length - (own.query_start + own.query_length - query),
+            count = 0;
+    for (int64_t j = 0; j <= number; j++)
+        if (window == 0 || j > number - window)
+            rows[count++] =
+                j < parent.key_length ? parent.key_start + j : own.key_start + j - parent.key_length;
+    return count;
+}
+
+FORMULA(attention) {
+    int64_t *rows = allocate(v->k.rows + 1, sizeof *rows), size = v->head_size;
+    EACH_CELL (query, head, v->lse) {
+        int64_t count = visible_rows(v->segments, query, v->window, rows);
+        int64_t key_column = head / (v->q.columns / v->k.columns) * size;
+        double total = 0, *out = &AT(v->out, query, head * size);
+        for (int64_t j = 0; j < count; j++) {
+            double weight =
+                exp(v->scale * dot(&AT(v->q, query, head * size), &AT(v->k, rows[j], key_column), size));
+            add_scaled(out, weight, &AT(v->v, rows[j], key_column), size);
+            total += weight;
+        }
+        for (int64_t i = 0; i < size; i++)
+            out[i] /= total;
+        AT(v->lse, query, head) = log(total);
+    }
+    free(rows);
+}
+
+FORMULA(attention_backward) {
+    int64_t *rows = allocate(v->k.rows + 1, sizeof *rows), size = v->head_size;
+    EACH_CELL (query, head, v->lse) {
+        int64_t count = visible_rows(v->segments, query, v->window, rows);
+        int64_t key_column = head / (v->q.columns / v->k.columns) * size;
+        const double *q = &AT(v->q, query, head * size), *dout = &AT(v->dout, query, head * size);
+        double mean_dp = dot(dout, &AT(v->out, query, head * size), size);
+        for (int64_t j = 0; j < count; j++) {
+            const double *k = &AT(v->k, rows[j], key_column);
+            double p = exp(v->scale * dot(q, k, size) - AT(v->lse, query, head));
+            double ds = p * (dot(dout, &AT(v->v, rows[j], key_column), size) - mean_dp);
+            add_scaled(&AT(v->dq, query, head * size), v->scale * ds, k, size);
+            add_scaled(&AT(v->dk, rows[j], key_column), v->scale * ds, q, size);
+            add_scaled(&AT(v->dv, rows[j], key_column), p, dout, size);
+        }
+    }
+    free(rows);
+}
+
+// ---- Head and optimizer
+
+FORMULA(logprob) {
+    for (int64_t row = 0; row < v->logits.rows; row++) {
+        int64_t token = (int64_t)v->tokens.values[row];
+        double total = 0;
+        for (int64_t i = 0; i < v->logits.columns; i++)
+            total += exp(AT(v->logits, row, i));
+        v->out.values[row] =
+            (token >= 0 && token < v->logits.columns ? AT(v->logits, row, token) : 0) - log(total);
+        for (int64_t i = 0; i < v->slope.columns; i++)
+            AT(v->slope, row, i) = (i == token) - exp(AT(v->logits, row, i)) / total;
+    }
+}
+
+FORMULA(sum_squares) {
+    v->total.values[0] += dot(v->x.values, v->x.values, elements(v->x));
+}
+
+FORMULA(adamw) {
+    double norm = sqrt(v->norm_squared.values[0]), rate = v->schedule.values[0];
+    double clipping = v->clip > 0 ? fmin(1, v->clip / (norm + 1e-6)) : 1;
+    EACH_ELEMENT (i, v->parameter) {
+        double gradient = clipping * v->gradient.values[i], *mean = &v->mean.values[i],
+               *variance = &v->variance.values[i];
+        v->gradient.values[i] = 0;
+        if (!isfinite(norm))
+            continue;
+        *mean = v->beta1 * *mean + (1 - v->beta1) * gradient;
+        *variance = v->beta2 * *variance + (1 - v->beta2) * gradient * gradient;
+        double update = *mean / v->schedule.values[1] / (sqrt(*variance / v->schedule.values[2]) + v->eps);
+        v->parameter.values[i] -= rate * (update + v->weight_decay * v->parameter.values[i]);
+    }
+}
+
+void formula_apply(Op op, const Values *values) {
+    switch (op) {
+#define OP(name, ...)                                                                                        \
+    case OP_##name:                                                                                          \
+        formula_##name(&values->name);                                                                       \
+        break;
+#define RUNTIME_OP(...)
+#include "kernels/ops.def"
+    default:
+        CHECK_THAT(false, "%s has no formula", OPS[op].name);
+    }
+}
+
+Values formula_reference(Op op, const Arguments *args) {
+    Values values = values_of(op, args, INPUTS);
+    formula_apply(op, &values);
+    for (int i = 0; i < OPS[op].operand_count; i++) {
+        Matrix output = values.operands[i];
+        if (OPS[op].operands[i].written)
+            EACH_ELEMENT (j, output)
+                output.values[j] = rounded(output.dtype, output.values[j]);
+    }
+    return values;
+}
