@@ -9,6 +9,8 @@ local hub = {}
 
 local CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 local PICKLED_WEIGHTS = { "pytorch_model.bin", "pytorch_model.bin.index.json" }
+-- native.tokenizer reads these beside tokenizer.json, and gives other ids without them.
+local COMPANIONS = { ["tokenizer.json"] = { "tokenizer_config.json", "special_tokens_map.json" } }
 
 ---@class Store
 ---@field folder string
@@ -41,8 +43,15 @@ local function open_store(model)
   return setmetatable({ folder = model.folder }, Folder)
 end
 
+local function fetch_file(store, name)
+  for _, companion in ipairs(COMPANIONS[name] or {}) do
+    store:fetch(companion)
+  end
+  return store:fetch(name)
+end
+
 local function require_file(store, name)
-  return store:fetch(name) or problem.raise(nil, "%s", store:explain_absence(name))
+  return fetch_file(store, name) or problem.raise(nil, "%s", store:explain_absence(name))
 end
 
 local function shard_names(index_path)
@@ -98,7 +107,7 @@ Source.__index = Source
 ---@param name string
 ---@return string? path nil if the model has no such file
 function Source:file(name)
-  return problem.at(self.place, self.store.fetch, self.store, name)
+  return problem.at(self.place, fetch_file, self.store, name)
 end
 
 ---Like `file`, but raises a problem that says why there is none.

@@ -65,6 +65,8 @@ static bool add_merge(Bpe *bpe, json_object *merge, Bytes *joined, Error *error)
     joined->count = 0;
     bytes_append(joined, left.text, left.length);
     bytes_append(joined, right.text, right.length);
+    if (strlen(joined->items) < joined->count)
+        return FAIL(error, "the merge %s is not supported, as it holds U+0000", json_print(merge, false));
     uint32_t left_id = vocabulary_id(&bpe->vocabulary, left.text, left.length);
     uint32_t right_id = vocabulary_id(&bpe->vocabulary, right.text, right.length);
     uint32_t merged_id = vocabulary_id(&bpe->vocabulary, joined->items, joined->count);

@@ -37,20 +37,22 @@ static int compare_marks(const void *first, const void *second) {
     return left->position < right->position ? -1 : 1;
 }
 
-// Marks that change places share one origin, so that offsets never run backwards.
 static void order_marks(Characters *characters) {
-    Character *items = characters->items;
     for (size_t start = 0, end; start < characters->count; start = end + 1) {
-        bool ordered = true;
-        for (end = start; end < characters->count && items[end].combining_class; end++)
-            ordered &= end == start || items[end - 1].combining_class <= items[end].combining_class;
-        if (ordered)
-            continue;
-        Span origin = {items[start].origin.start, items[end - 1].origin.end};
-        qsort(items + start, end - start, sizeof *items, compare_marks);
-        for (size_t i = start; i < end; i++)
-            items[i].origin = origin;
+        for (end = start; end < characters->count && characters->items[end].combining_class;)
+            end++;
+        if (end - start > 1)
+            qsort(characters->items + start, end - start, sizeof(Character), compare_marks);
     }
+}
+
+// Widens the origins of marks that changed places, so that offsets never run backwards.
+static void order_origins(Characters *characters) {
+    Character *items = characters->items;
+    for (size_t i = 1; i < characters->count; i++)
+        items[i].origin.end = MAX(items[i].origin.end, items[i - 1].origin.end);
+    for (size_t i = characters->count; i-- > 1;)
+        items[i - 1].origin.start = MIN(items[i - 1].origin.start, items[i].origin.start);
 }
 
 static bool compose_pair(Character *starter, const Character *next) {
@@ -69,7 +71,7 @@ static void compose(Characters *characters) {
     FOR_EACH (next, *characters) {
         bool reachable = starter && (last == starter || last->combining_class < next->combining_class);
         if (reachable && compose_pair(starter, next)) {
-            last->origin.end = next->origin.end;
+            starter->origin.end = MAX(starter->origin.end, next->origin.end);
             continue;
         }
         last = &characters->items[kept++];
@@ -86,6 +88,7 @@ static void normalize_unicode(const NormalizerStep *step, Passage passage, Passa
     order_marks(&characters);
     if (step->composed)
         compose(&characters);
+    order_origins(&characters);
     FOR_EACH (character, characters) {
         uint8_t bytes[4];
         size_t length = utf8proc_encode_char(character->code, bytes);

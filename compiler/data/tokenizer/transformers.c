@@ -130,6 +130,14 @@ static bool find_class(const char *name, const TokenizerClass **class, Error *er
                 name);
 }
 
+// Some byte-level tokenizers call themselves LlamaTokenizer, which would drop every space. transformers
+// excepts them by hub id; the vocabulary tells them apart in any folder.
+static bool is_mislabelled(const json_object *description, const TokenizerClass *class) {
+    json_object *model = json_member(description, "model", json_type_object);
+    return class->build == build_llama &&
+           !json_member(json_member(model, "vocab", json_type_object), "▁", json_type_int);
+}
+
 static void copy_members(json_object *to, json_object *from, bool replace) {
     json_object_object_foreach(from, key, value) {
         if (replace || !json_object_object_get_ex(to, key, NULL))
@@ -263,6 +271,8 @@ bool transformers_revise(json_object *description, const char *path, Error *erro
               read_optional(folder, "config.json", &config, error) &&
               (find_class(class_name(settings, config), &class, error) ||
                FAIL_AT(error, "%s/tokenizer_config.json", folder));
+    if (ok && class && is_mislabelled(description, class))
+        class = NULL;
     if (ok && class)
         rebuild_stages(description, class, settings);
     if (ok)
