@@ -31,7 +31,9 @@ function summaries.new(shuffle)
   local function split()
     return { examples = 0, tokens = 0, targets = 0, lengths = {} }
   end
-  return { shuffle = shuffle, dropped = {}, truncated = 0, calls_omitted = 0, train = split(), eval = split() }
+  local summary = { shuffle = shuffle, dropped = {}, truncated = 0, calls_omitted = 0 }
+  summary.train, summary.eval = split(), split()
+  return summary
 end
 
 ---@param labels integer[]

@@ -129,10 +129,11 @@ def test_plain_text(tmp_path, tokenizer):
     pairs = [*PAIRS, ("Answer: ", "hi"), ("Answer:", " hi"), ("un", "likely")]
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
     for (prompt, completion), example in zip(pairs, comparison.examples(rows), strict=True):
-        ids, alone = reference(prompt + completion + reference.eos_token)["input_ids"], reference(prompt)
-        shared = next(i for i, id in enumerate(ids) if [id] != alone["input_ids"][i : i + 1])
+        encoded = reference(prompt + completion + reference.eos_token, return_offsets_mapping=True)
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        first = next(position for position, (_, end) in enumerate(offsets) if end > len(prompt))
         assert example["input_ids"] == ids
-        assert example["labels"] == [IGNORED] * shared + ids[shared:]
+        assert example["labels"] == [IGNORED] * first + ids[first:]
 
 
 def test_the_demo_model_under_its_own_template(tmp_path):
@@ -171,7 +172,8 @@ def test_sample_conversations(tmp_path, name):
     "template", ["Llama-3.1-Instruct", "Qwen2.5-Instruct", "Qwen3", "trl-Qwen3-training"]
 )
 def test_sample_tool_calls(tmp_path, template):
-    comparison, rows = Comparison(tmp_path, "demo", template), sample_rows("messages_tool_calls")
+    comparison = Comparison(tmp_path, "demo", template)
+    rows = [row for row in sample_rows("messages_tool_calls") if "tool_calls" in row["messages"][-1]]
     for row in rows:
         row["messages"] += [{"role": "tool", "content": "41.5"}, assistant("It is 41.5.")]
     for row, example in zip(rows, comparison.examples(rows), strict=True):
