@@ -1,4 +1,5 @@
-// The JSON Lines reader: UTF-8, an object a line. Byte-order marks, CRLF and blank lines are passed over.
+// The JSON Lines reader: UTF-8, an object a line. Lines end in LF, CRLF or CR.
+// Byte-order marks and blank lines are passed over.
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
@@ -58,17 +59,19 @@ static bool read_line(JsonLines *file) {
     Bytes *text = &file->text;
     text->count = 0;
     int byte;
-    while ((byte = getc_unlocked(file->stream)) != EOF && byte != '\n' && text->count <= LINE_MAX_BYTES) {
+    while ((byte = getc_unlocked(file->stream)) != EOF && byte != '\n' && byte != '\r' &&
+           text->count <= LINE_MAX_BYTES) {
         if (text->count == text->capacity)
             LIST_RESERVE(*text, 1);
         text->items[text->count++] = (char)byte;
     }
-    if (byte == '\n' && text->count && text->items[text->count - 1] == '\r')
-        text->count--;
+    int next = byte == '\r' ? getc_unlocked(file->stream) : '\n';
+    if (next != '\n')
+        ungetc(next, file->stream);
     bytes_append(text, "", 0);
     file->reader.line++;
     file->indent = strncmp(text->items, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-    file->indent += strspn(text->items + file->indent, " \t\r");
+    file->indent += strspn(text->items + file->indent, " \t");
     return byte != EOF || text->count;
 }
 
@@ -88,8 +91,12 @@ static bool advance(Reader *reader, bool *found, Error *error) {
 
 static bool decode(Reader *reader, json_object **row, Error *error) {
     JsonLines *file = (JsonLines *)reader;
-    if (!json_parse(file->text.items, file->text.count, row, error))
+    const Bytes *text = &file->text;
+    if (!json_parse(text->items, text->count, row, error)) {
+        if (text->count > 2 && strcmp(text->items + text->count - 2, "},") == 0)
+            error_prepend(error, "the line ends with a comma");
         return fail_at_line(file, error);
+    }
     if (json_object_is_type(*row, json_type_object))
         return true;
     error_set(error, "a row must be a {...} object; found a JSON %s",

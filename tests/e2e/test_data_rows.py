@@ -109,6 +109,7 @@ def test_an_unknown_shape_suggests_columns_that_work(project, row, expected):
         b"\xef\xbb\xbf" + CLEAN,
         CLEAN.replace(b"\n", b"\r\n"),
         b"\n" + CLEAN.replace(b"\n", b" \n \t\r\n\n"),
+        CLEAN.replace(b"\n", b"\r"),
         CLEAN.rstrip(),
         CLEAN.replace(b"{", b"\xef\xbb\xbf{"),
     ],
@@ -123,6 +124,7 @@ def test_files_as_people_save_them(project, contents):
         (CLEAN + b'\n{"text": "cut', "rows.jsonl:4: invalid JSON at column"),
         (CLEAN + b'{"text": "a"} {"text": "b"}', "rows.jsonl:3: invalid JSON at column"),
         (CLEAN + b'{"text": "caf\xe9 noir"}', "rows.jsonl:3: invalid JSON at column 15: invalid utf-8"),
+        (b'{"text": "a"}\r\n{"text": "b"},\r\n', "rows.jsonl:2: the line ends with a comma"),
         (CLEAN + b"[1, 2]", "rows.jsonl:3: a row must be a {...} object; found a JSON array"),
         (CLEAN.decode().encode("utf-16"), "rows.jsonl:1: this is UTF-16"),
         (CLEAN.decode().encode("utf-16-le"), "rows.jsonl:1: this is UTF-16"),
@@ -138,7 +140,9 @@ def test_a_broken_file_is_refused_before_any_output(project, contents, message):
 
 
 def test_a_line_past_the_limit(project):
-    project.refuses(CLEAN + b'{"text": "' + b"x" * (64 << 20), "rows.jsonl:3", "limit of 64 MiB")
+    (project.folder / "rows.jsonl").write_bytes(CLEAN + b'{"text": "')
+    os.truncate(project.folder / "rows.jsonl", 1 << 30)
+    project.refuses(None, "rows.jsonl:3", "limit of 64 MiB")
 
 
 def test_data_that_is_not_a_file(project):
