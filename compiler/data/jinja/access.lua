@@ -28,7 +28,7 @@ end
 
 local function member(subject, kind, key)
   if kind == "dict" or kind == "namespace" then
-    return subject[key]
+    return values.get(subject, key)
   elseif kind == "loop" and loop.attributes[key] then
     return loop.attributes[key](subject)
   elseif IS_INDEXED[kind] and type(key) ~= "table" and math.type(values.number(key) or 0.0) == "integer" then
@@ -65,14 +65,15 @@ end
 ---Follows a path such as "function.name", as filters do with their `attribute`.
 ---@param subject any
 ---@param path any nil for the subject itself
+---@param default? any stands in for any step that is undefined
 ---@return any
-function access.path(subject, path)
-  if type(path) ~= "string" then
-    return path == nil and subject or path ~= nil and access.item(subject, path)
-  end
-  for _, part in ipairs(strings.split(path, ".")) do
+function access.path(subject, path, default)
+  for _, step in ipairs(type(path) == "string" and strings.split(path, ".") or { path }) do
     guard.spend(8)
-    subject = access.item(subject, part:find "^%d+$" and tonumber(part) or part)
+    subject = access.item(subject, type(step) == "string" and tonumber(step:match "^%d+$" or "") or step)
+    if default ~= nil and values.kind(subject) == "undefined" then
+      subject = default
+    end
   end
   return subject
 end

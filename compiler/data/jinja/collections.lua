@@ -135,10 +135,7 @@ filters.reject, filters.rejectattr = selector(false, false), selector(false, tru
 local attributes = takes("attribute default:any?", function(value, attribute, default)
   local results = {}
   for i, item in ipairs(values.truthy(value) and values.items(value) or {}) do
-    results[i] = access.path(item, attribute)
-    if default ~= nil and values.kind(results[i]) == "undefined" then
-      results[i] = default
-    end
+    results[i] = access.path(item, attribute, default)
   end
   return values.generator(results)
 end)

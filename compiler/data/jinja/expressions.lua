@@ -217,18 +217,38 @@ end
 
 local NO_ARGUMENTS = {}
 
+local function with_named(named, more)
+  if values.kind(more) ~= "dict" then
+    guard.fail("'**' takes a dict, not %s", values.describe(more))
+  end
+  for _, name in ipairs(values.keys(more)) do
+    named = named or values.dict()
+    if type(name) ~= "string" or named[name] ~= nil then
+      guard.fail("'**' gives the argument '%s', which is repeated or not a name", name)
+    end
+    values.put(named, name, more[name])
+  end
+  return named
+end
+
 local function compile_arguments(arguments, depth, cost)
   local positional, named = compile_all(arguments.positional, depth, cost), {}
   for i, argument in ipairs(arguments.named) do
     named[i] = compile_node(argument.value, depth + 1, cost)
   end
+  local more_positional = arguments.more_positional
+    and compile_node(arguments.more_positional, depth + 1, cost)
+  local more_named = arguments.more_named and compile_node(arguments.more_named, depth + 1, cost)
   return function(scope)
     local by_position = positional[1] and evaluate_all(positional, scope) or NO_ARGUMENTS
     local by_name = named[1] and values.dict()
     for i = 1, #named do
       values.put(by_name, arguments.named[i].name, named[i](scope))
     end
-    return by_position, by_name
+    if more_positional then
+      by_position = operators["+"](by_position, values.list(more_positional(scope)))
+    end
+    return by_position, more_named and with_named(by_name, more_named(scope)) or by_name
   end
 end
 

@@ -3,13 +3,13 @@
 local problem = require "frontend.problem"
 
 local guard = {
-  SOURCE_BYTES = 1 << 20,
+  SOURCE_BYTES = 256 << 10,
   NESTING = 100, -- of blocks and brackets in the source, and of values
   CHAIN = 400, -- operators, filters and lookups applied one upon another
   CALLS = 64,
   RANGE = 100000,
   TEXT_BYTES = 16 << 20,
-  STEPS = 20000000,
+  STEPS = 5000000,
   BYTES_PER_STEP = 32,
   line = 1,
 }

@@ -39,7 +39,7 @@ function jinja.compile(source, name)
   local template = setmetatable({ name = name, has_generation_tags = false }, Template)
   template.body = guard.run(name, function()
     if #source > guard.SOURCE_BYTES then
-      guard.fail("the template is larger than %d MiB", guard.SOURCE_BYTES >> 20)
+      guard.fail("the template is larger than %d KiB", guard.SOURCE_BYTES >> 10)
     end
     return compile_statements(Parser.new(tokenize(source)), template)
   end)

@@ -80,7 +80,7 @@ local CLOSINGS = { ["{%"] = "%}", ["{{"] = "}}" }
 local COMMENT_REST = (1 - block_end "#}") ^ 0 * block_end "#}"
 local RAW_START = SPACES * "raw" * SPACES * ("-%}" * SPACES + "%}")
 local RAW_REST = up_to("{%" * SIGN * SPACES * "endraw" * SPACES * block_end "%}") * Cp()
-local BRACKETS = { ["("] = 1, ["["] = 1, ["{"] = 1, [")"] = -1, ["]"] = -1, ["}"] = -1 }
+local CLOSING_BRACKETS = { ["("] = ")", ["["] = "]", ["{"] = "}" }
 
 local Lexer = {}
 Lexer.__index = Lexer
@@ -116,25 +116,37 @@ function Lexer:read_raw()
   self:move_to(after)
 end
 
+-- A tag cannot end inside brackets, where `}}` closes two dicts.
+local function track_brackets(awaited, symbol)
+  if CLOSING_BRACKETS[symbol] then
+    awaited[#awaited + 1] = CLOSING_BRACKETS[symbol]
+  elseif symbol == awaited[#awaited] then
+    awaited[#awaited] = nil
+  elseif #awaited > 0 and symbol:find "[)%]}]" then
+    guard.fail("expected '%s', found '%s'", awaited[#awaited], symbol)
+  end
+end
+
 function Lexer:read_tag(opening)
-  local source, line, open_brackets = self.source, guard.line, 0
+  local source, line, awaited = self.source, guard.line, {}
   self:add("symbol", opening)
   while true do
     self:move_to(SPACES:match(source, self.position))
-    local after_tag = open_brackets <= 0 and TAG_ENDS[opening]:match(source, self.position)
+    local after_tag = #awaited == 0 and TAG_ENDS[opening]:match(source, self.position)
     if after_tag then
       self:add("symbol", CLOSINGS[opening])
       return self:move_to(after_tag)
     elseif self.position > #source then
       guard.line = line
-      guard.fail("'%s' lacks its '%s'", opening, open_brackets > 0 and "closing bracket" or CLOSINGS[opening])
+      guard.fail("'%s' lacks its '%s'", opening, awaited[#awaited] or CLOSINGS[opening])
     end
     local kind, value, after = TOKEN:match(source, self.position)
     if not kind then
       local character = source:match(utf8.charpattern, self.position)
       guard.fail(character:find "['\"]" and "a string lacks its closing %s" or "unexpected '%s'", character)
+    elseif kind == "symbol" then
+      track_brackets(awaited, value)
     end
-    open_brackets = open_brackets + (kind == "symbol" and BRACKETS[value] or 0)
     self:add(kind, value)
     self:move_to(after)
   end

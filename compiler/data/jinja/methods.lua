@@ -145,7 +145,7 @@ end
 local dict_methods = {}
 
 dict_methods.get = takes("key default?", function(dict, key, default)
-  if dict[key] ~= nil then
+  if values.get(dict, key) ~= nil then
     return dict[key]
   end
   return default == nil and values.NONE or default

@@ -150,7 +150,7 @@ end
 operators["in"] = function(item, container)
   local kind = kind_of(container)
   if kind == "dict" then
-    return container[item] ~= nil
+    return values.get(container, item) ~= nil
   elseif kind ~= "string" then
     return values.position(values.items(container), item) ~= nil
   elseif type(item) ~= "string" then

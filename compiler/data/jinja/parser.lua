@@ -12,6 +12,8 @@ local values = require "data.jinja.values"
 ---@class Arguments
 ---@field positional Node[]
 ---@field named { name: string, value: Node }[]
+---@field more_positional? Node after `*`
+---@field more_named? Node after `**`
 
 ---@class Parser
 ---@field tokens Token[]
@@ -94,21 +96,33 @@ function Parser:separated(closing, parse_item)
   return items
 end
 
+local function add_argument(parser, arguments)
+  if arguments.more_named then
+    parser:refuse "')'"
+  elseif parser:accept "**" then
+    arguments.more_named = parser:expression()
+  elseif not arguments.more_positional and parser:accept "*" then
+    arguments.more_positional = parser:expression()
+  elseif parser:word(1) == "=" then
+    local name = parser:name()
+    parser:take()
+    table.insert(arguments.named, { name = name, value = parser:expression() })
+  elseif arguments.more_positional or #arguments.named > 0 then
+    parser:refuse "a named argument"
+  else
+    table.insert(arguments.positional, parser:expression())
+  end
+end
+
 ---@return Arguments arguments empty unless a parenthesis comes next
 function Parser:arguments()
-  local named = {}
-  local positional = self:accept "(" and self:separated(")", function()
-    if self:word() == "*" or self:word() == "**" then
-      guard.fail("unpacking arguments with '%s' is not supported", self:take().value)
-    elseif self:word(1) == "=" then
-      local name = self:name()
-      self:take()
-      named[#named + 1] = { name = name, value = self:expression() }
-      return nil
-    end
-    return #named == 0 and self:expression() or self:refuse "a named argument"
-  end)
-  return { positional = positional or {}, named = named }
+  local arguments = { positional = {}, named = {} }
+  if self:accept "(" then
+    self:separated(")", function()
+      add_argument(self, arguments)
+    end)
+  end
+  return arguments
 end
 
 local function constant(value)

@@ -98,6 +98,16 @@ function values.dict()
   return setmetatable({}, { kind = "dict", keys = {} })
 end
 
+---@param dict table
+---@param key any
+---@return any value nil if absent
+function values.get(dict, key)
+  if type(key) == "string" and #key > guard.BYTES_PER_STEP then
+    guard.scan(#key)
+  end
+  return dict[key]
+end
+
 ---@param dict table made by `values.dict`
 ---@param key any
 ---@param value any
@@ -106,7 +116,7 @@ function values.put(dict, key, value)
     guard.fail("%s is not supported as a key", values.describe(key))
   end
   guard.spend(1)
-  if dict[key] == nil then
+  if values.get(dict, key) == nil then
     table.insert(getmetatable(dict).keys, key)
   end
   dict[key] = value
@@ -208,7 +218,7 @@ local function equal_members(a, b, depth)
   for i = 1, count do
     local key = keys and keys[i] or not keys and i
     guard.spend(4)
-    if b[key] == nil or not equal(a[key], b[key], depth) then
+    if values.get(b, key) == nil or not equal(a[key], b[key], depth) then
       return false
     end
   end
@@ -281,16 +291,15 @@ function values.sorted(items, key_of, descending)
   local keys, order = {}, {}
   for i, item in ipairs(items) do
     keys[i], order[i] = key_of(item), i
-    if keys[i] ~= keys[i] then
-      guard.fail "cannot sort NaN"
-    end
   end
   table.sort(order, function(i, j)
     guard.spend(8)
     if equal(keys[i], keys[j]) then
       return i < j
+    elseif descending then
+      i, j = j, i
     end
-    return values.less(keys[i], keys[j]) ~= (descending or false)
+    return values.less(keys[i], keys[j])
   end)
   for i, position in ipairs(order) do
     order[i] = items[position]
