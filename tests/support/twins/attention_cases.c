@@ -96,9 +96,15 @@ static Case scene_case(Op op, const Scene *scene, Dtype type, bool sliced) {
 
 void cases_add_attention(Cases *cases, Op op) {
     for (size_t i = 0; i < COUNT_OF(SCENES); i++) {
-        cases_add(cases, scene_case(op, &SCENES[i], DTYPE_BF16, true));
-        cases_add(cases, scene_case(op, &SCENES[i], DTYPE_F16, false));
-        cases_add_varied(cases, scene_case(op, &SCENES[i], DTYPE_BF16, false));
+        Case sliced = scene_case(op, &SCENES[i], DTYPE_BF16, true);
+        Case packed = scene_case(op, &SCENES[i], DTYPE_F16, false);
+        Case varied = scene_case(op, &SCENES[i], DTYPE_BF16, false);
+        sliced.gpu_only = i % 6 != 0;
+        packed.gpu_only = i % 6 != 2;
+        varied.gpu_only = i % 6 != 4;
+        cases_add(cases, sliced);
+        cases_add(cases, packed);
+        cases_add_varied(cases, varied);
         cases_add_varied(cases, scene_case(op, &SCENES[i], DTYPE_F32, i % 2));
     }
 }

@@ -466,7 +466,9 @@ void cases_add_varied(Cases *cases, Case added) {
 
 static void add_shape(Cases *cases, const Family *family, Shape shape) {
     if (shape.rows * shape.columns >= LARGE_ELEMENTS) {
-        cases_add(cases, family->build(MIN(DTYPE_BF16, family->last_type), shape, 0));
+        Case large = family->build(MIN(DTYPE_BF16, family->last_type), shape, 0);
+        large.gpu_only = true;
+        cases_add(cases, large);
         return;
     }
     for (Dtype type = DTYPE_F32; type <= family->last_type; type++)

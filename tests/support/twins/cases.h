@@ -21,6 +21,7 @@ typedef struct Case {
     Placement placement;
     bool in_place;   // every output that may take an input's place does
     bool gapless;    // the op accepts only strides equal to the columns
+    bool gpu_only;   // slow, and reaches no CPU code that other cases miss
     unsigned beside; // bit i: operand i is the next columns of the buffer that holds operand i - 1
     int number;      // among the op's cases; seeds the inputs
     // Inputs start as random bits or, if float, bell-shaped with variance 1. This changes those that may not.

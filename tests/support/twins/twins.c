@@ -161,11 +161,13 @@ int twins_failures(const Backend *backend, Op op, Reference *reference, FILE *re
         return 1;
     }
     Bench bench = bench_open(backend, cases);
-    int failures = 0;
-    size_t tried = 0;
-    for (; tried < cases.count && !bench.broken; tried++)
-        failures += !case_passes(&bench, &cases.items[tried], reference, report);
-    fprintf(report, "%s: %d failed, of %zu cases tried and %zu in all\n", OPS[op].name, failures, tried,
+    int failures = 0, tried = 0;
+    FOR_EACH (source, cases)
+        if (!bench.broken && !(source->gpu_only && backend == &CPU_BACKEND)) {
+            failures += !case_passes(&bench, source, reference, report);
+            tried++;
+        }
+    fprintf(report, "%s: %d failed, of %d cases tried and %zu in all\n", OPS[op].name, failures, tried,
             cases.count);
     backend->close(bench.device);
     free(cases.items);

@@ -3,6 +3,8 @@
 #ifndef QLC_TESTS_TWINS_VALUES_H
 #define QLC_TESTS_TWINS_VALUES_H
 
+#include <stdlib.h>
+
 #include "kernels/ops.h"
 
 typedef struct {

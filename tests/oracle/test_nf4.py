@@ -1,0 +1,81 @@
+"""Our NF4 codes, scales and decoded weights against bitsandbytes' on the CPU."""
+
+import bitsandbytes.functional as bnb
+import pytest
+import torch
+from support.programs import run
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+SHAPES = [(1, 64), (3, 7), (7, 72), (5, 1031), (130, 328), (576, 1536)]
+GROUP = 256
+# bitsandbytes' CPU kernel moves a scale to one of 65,536 points on [-1, 1] before it takes the nearest level.
+HALF_GRID_STEP = 1 / 65535
+
+
+class Ours:
+    """What nf4_tool makes of a seeded matrix whose second block is all zeros."""
+
+    def __init__(self, folder, dtype_name, shape):
+        self.folder = folder
+        generator = torch.Generator().manual_seed(0)
+        self.x = (0.02 * torch.randn(shape, generator=generator)).to(DTYPES[dtype_name])
+        self.x.view(-1)[64:128] = 0
+        (folder / "x").write_bytes(self.x.view(torch.uint8).numpy().tobytes())
+        run("tests/oracle/nf4_tool", dtype_name, *shape, cwd=folder)
+
+    def read(self, name, dtype=torch.float32):
+        return torch.frombuffer(bytearray((self.folder / name).read_bytes()), dtype=dtype)
+
+
+@pytest.fixture(autouse=True)
+def without_compiling():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture(params=[(name, shape) for name in DTYPES for shape in SHAPES], ids=str)
+def ours(request, tmp_path):
+    return Ours(tmp_path, *request.param)
+
+
+def test_the_tables_are_equal(tmp_path):
+    ours = Ours(tmp_path, "f32", (1, 64))
+    assert torch.equal(ours.read("levels"), bnb.get_4bit_type("nf4", device="cpu"))
+    assert torch.equal(ours.read("scale_levels"), bnb.create_dynamic_map())
+
+
+def test_codes_scales_and_decoded_weights_are_equal(ours):
+    codes, state = bnb.quantize_4bit(ours.x, quant_type="nf4")
+    assert torch.equal(ours.read("codes", torch.uint8), codes.view(-1))
+    assert torch.equal(ours.read("scales"), state.absmax)
+    assert torch.equal(ours.read("decoded", ours.x.dtype), bnb.dequantize_4bit(codes, state).view(-1))
+
+
+def test_double_quantized_scales_differ_only_beside_a_tie(ours):
+    codes, state = bnb.quantize_4bit(ours.x, quant_type="nf4", compress_statistics=True)
+    assert torch.equal(ours.read("codes", torch.uint8), codes.view(-1))
+
+    # Our mean is summed in double and theirs in fp32. From one offset, the group scales are equal.
+    scales, offset = ours.read("scales"), ours.read("offset")[0]
+    assert offset == scales.double().mean().float()
+    assert abs(offset - state.offset) <= 2**-22 * offset
+    theirs, nested = bnb.quantize_blockwise(scales - offset, blocksize=GROUP)
+    assert torch.equal(ours.read("group_scales"), nested.absmax)
+
+    mine, largest = (
+        ours.read("scale_codes", torch.uint8),
+        nested.absmax.repeat_interleave(GROUP)[: len(scales)],
+    )
+    differ = (mine != theirs) & (largest > 0)  # in a group of zeros, every code decodes alike
+    mine, theirs, unit = mine[differ].long(), theirs[differ].long(), ((scales - offset) / largest)[differ]
+    tie = (nested.code[mine] + nested.code[theirs]) / 2
+    assert ((unit - tie).abs() <= HALF_GRID_STEP + 2**-23).all()
+
+
+def test_bitsandbytes_decodes_our_double_quantized_weights_to_our_values(ours):
+    _, state = bnb.quantize_4bit(ours.x, quant_type="nf4", compress_statistics=True)
+    state.absmax = ours.read("scale_codes", torch.uint8)
+    state.state2.absmax = ours.read("group_scales")
+    state.offset = ours.read("offset")[0]
+    decoded = bnb.dequantize_4bit(ours.read("codes", torch.uint8).view(-1, 1), state)
+    assert torch.equal(ours.read("decoded_twice", ours.x.dtype), decoded.view(-1))

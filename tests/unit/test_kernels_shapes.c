@@ -1,0 +1,140 @@
+// op_check's refusals. Most start from a sound case and damage one thing, as a corrupt plan would.
+#include <math.h>
+
+#include "tests/support/check.h"
+#include "tests/support/twins/cases.h"
+
+// The op's last packed case, which has rows.
+static Arguments sound(Op op) {
+    Cases cases = cases_of(op);
+    Arguments args = {0};
+    FOR_EACH (source, cases)
+        if (source->placement == PACKED)
+            args = source->args;
+    free(cases.items);
+    CHECK(!op_check(op, &args));
+    return args;
+}
+
+#define CHECK_REFUSED(op, damage, rule)                                                                      \
+    do {                                                                                                     \
+        Arguments args = sound(OP_##op);                                                                     \
+        args.op.damage;                                                                                      \
+        const char *broken = op_check(OP_##op, &args);                                                       \
+        CHECK_THAT(broken, "%s passes with %s", #op, #damage);                                               \
+        CHECK_CONTAINS(broken, rule);                                                                        \
+    } while (0)
+
+// Calls `visit` for each operand of each op that has a kernel, but scratch and those left out.
+static void each_operand(void (*visit)(Op op, Arguments args, int index)) {
+    for (Op op = 0; op < OP_COUNT; op++) {
+        Arguments args = OPS[op].has_kernel ? sound(op) : (Arguments){0};
+        for (int i = 0; i < OPS[op].operand_count; i++)
+            if (args.operands[i].columns)
+                visit(op, args, i);
+    }
+}
+
+static void check_verdict(Op op, Arguments args, int index, Tensor changed, bool passes) {
+    args.operands[index] = changed;
+    CHECK_THAT((op_check(op, &args) == NULL) == passes, "%s %s %s as %d [%ld, %ld] with stride %ld",
+               OPS[op].name, passes ? "refuses" : "accepts", OPS[op].operands[index].name, changed.dtype,
+               changed.rows, changed.columns, changed.stride);
+}
+
+static void damage_view(Op op, Arguments args, int index) {
+    Tensor t = args.operands[index];
+    const Tensor damaged[] = {
+        {NULL, -1, t.columns, t.stride, t.dtype},
+        {NULL, t.rows, -t.columns, t.stride, t.dtype},
+        {NULL, t.rows, t.columns, -t.stride, t.dtype},
+        {NULL, t.rows, t.columns, INT64_MAX, t.dtype},
+        {NULL, INT64_MAX, t.columns, t.stride, t.dtype},
+        {NULL, t.rows, INT64_MAX, 0, t.dtype},
+        {NULL, t.rows, t.columns, t.stride, DTYPE_COUNT},
+        {NULL, t.rows, t.columns, t.stride, t.dtype == DTYPE_U8 ? DTYPE_I32 : DTYPE_U8},
+    };
+    for (size_t i = 0; i < COUNT_OF(damaged); i++)
+        check_verdict(op, args, index, damaged[i], false);
+    if (t.columns > 1)
+        check_verdict(op, args, index, (Tensor){NULL, t.rows, t.columns, t.columns - 1, t.dtype}, false);
+    if (!OPS[op].operands[index].optional)
+        check_verdict(op, args, index, (Tensor){0}, false);
+    bool may_repeat = !OPS[op].operands[index].written && op != OP_quantize_nf4;
+    check_verdict(op, args, index, (Tensor){NULL, t.rows, t.columns, 0, t.dtype}, may_repeat);
+}
+
+TEST(no_operand_may_be_missing_negative_huge_overlapping_or_of_another_kind) {
+    each_operand(damage_view);
+}
+
+// The operands whose rows, or rows and columns, no other operand fixes.
+static const char FREE_ROWS[] = " gather_rows.table scatter_rows.out group_sum.out group_spread.x "
+                                "attention.segments attention_backward.segments ";
+static const char FREE_SHAPES[] = " fill.out random.out pad.x pad.out sum.x sum_squares.x ";
+
+static void resize(Op op, Arguments args, int index) {
+    Tensor t = args.operands[index];
+    char *name = text_format(" %s.%s ", OPS[op].name, OPS[op].operands[index].name);
+    bool free_rows = strstr(FREE_ROWS, name), free_shape = strstr(FREE_SHAPES, name);
+    free(name);
+    for (int change = -1; change <= 1 && !free_shape; change += 2) {
+        check_verdict(op, args, index, shaped(t.dtype, t.rows + change, t.columns), free_rows);
+        check_verdict(op, args, index, shaped(t.dtype, t.rows, t.columns + change), false);
+    }
+}
+
+TEST(no_operand_may_gain_or_lose_a_row_or_column) {
+    each_operand(resize);
+}
+
+TEST(attributes_that_index_memory_are_bounded) {
+    CHECK_REFUSED(pad, row = 1, "rows must lie inside");
+    CHECK_REFUSED(pad, row = INT64_MAX, "rows must lie inside");
+    CHECK_REFUSED(pad, column = -1, "columns must lie inside");
+    CHECK_REFUSED(gated, function = ACTIVATION_COUNT, "known activation");
+    CHECK_REFUSED(activation, function = -1, "known activation");
+    CHECK_REFUSED(matmul, transpose_a = 2, "0 or 1");
+    CHECK_REFUSED(rope, head_size = 64, "2n at most head_size");
+    CHECK_REFUSED(rope, head_size = 512, "head_size must be");
+    CHECK_REFUSED(attention, head_size = 0, "head_size must be");
+    CHECK_REFUSED(attention, head_size = 4, "head_size must be");
+    CHECK_REFUSED(attention_backward, head_size = 64, "lse must be");
+    CHECK_REFUSED(attention_backward, window = -1, "window must be");
+    CHECK_REFUSED(rope_table, frequencies = NULL, "frequencies");
+}
+
+TEST(rates_and_sites_are_checked) {
+    const Numbers four = {4, (double[]){0, 1, 2, 3}}, five_halves = {1, (double[]){2.5}},
+                  unknown = {1, (double[]){NAN}};
+    CHECK_REFUSED(dropout, rate = 1, "rate must be");
+    CHECK_REFUSED(dropout_matmul, rate = NAN, "rate must be");
+    CHECK_REFUSED(dropout_matmul, sites = NULL, "1 to 3 sites");
+    CHECK_REFUSED(dropout_matmul_dx, sites = &four, "1 to 3 sites");
+    CHECK_REFUSED(dropout_matmul_dw, sites = &five_halves, "whole number");
+    CHECK_REFUSED(dropout_matmul_dw, sites = &unknown, "whole number");
+    CHECK_REFUSED(adamw, beta2 = 1, "betas");
+    CHECK_REFUSED(rmsnorm, eps = -1, "eps");
+}
+
+TEST(types_alignment_and_scratch_are_checked) {
+    static float memory[2];
+    CHECK_REFUSED(add, b.dtype = DTYPE_F16, "one float type");
+    CHECK_REFUSED(matmul, out.dtype = DTYPE_F16, "a's type or be f32");
+    CHECK_REFUSED(dropout_matmul_dw, dw.dtype = DTYPE_BF16, "dw must be f32");
+    CHECK_REFUSED(dequantize_nf4, offset.columns = 0, "come together");
+    CHECK_REFUSED(quantize_nf4, x.stride++, "no gaps");
+    CHECK_REFUSED(sum, x.data = (char *)memory + 2, "aligned to its element");
+    CHECK_REFUSED(matmul, scratch = shaped(DTYPE_F32, 1, 256), "scratch must be u8");
+    CHECK_REFUSED(attention_backward, scratch = shaped(DTYPE_U8, 1, 1), "scratch is too small");
+}
+
+TEST(ops_without_a_kernel_are_checked_too) {
+    Tensor one = shaped(DTYPE_F32, 1, 1);
+    CHECK(op_check(OP_COUNT, &(Arguments){0}));
+    CHECK(!op_check(OP_report, &(Arguments){.report = {one, "loss", 0}}));
+    CHECK(op_check(OP_report, &(Arguments){.report = {shaped(DTYPE_F32, 0, 1), "loss", 0}}));
+    CHECK(op_check(OP_load, &(Arguments){.load = {one, "model", NULL}}));
+    CHECK(op_check(OP_feed, &(Arguments){.feed = {one, NULL}}));
+    CHECK(op_check(OP_wait, &(Arguments){.wait = {-1}}));
+}
