@@ -55,7 +55,7 @@ $(BUILD)/obj/embedded.c.o: compiler/frontend/embed.sh $(LUA_SOURCES) | setup-bui
 $(BUILD)/obj/%.cu.o: %.cu | setup-build
 	@mkdir -p $(@D)
 	@echo "NVCC $<"
-	@$(NVCC) -std=c++17 -O3 -I. $(CUDA_TARGETS) -Werror all-warnings \
+	@$(NVCC) -std=c++17 --extended-lambda -O3 -I. $(CUDA_TARGETS) -Werror all-warnings \
 	    $(addprefix -Xcompiler ,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@
 
 $(BUILD)/libqlrun.a: $(RUNTIME_OBJECTS)
@@ -69,8 +69,10 @@ $(BUILD)/qlc: $(call objects,compiler/main.c) $(LIBRARIES)
 $(BUILD)/qlrun: $(call objects,runtime/main.c) $(BUILD)/libqlrun.a
 	@$(CC) $(CFLAGS) $^ $(RUNTIME_LIBS) -o $@
 
-$(BUILD)/qlc-cuda.so: $(CUDA_OBJECTS)
-	@$(NVCC) -shared $(CUDA_TARGETS) $^ -lcublasLt -o $@
+# The module cannot call into the program that loads it, so it has its own copy of the op table.
+$(BUILD)/qlc-cuda.so: $(CUDA_OBJECTS) kernels/ops.c kernels/scratch.c
+	@$(NVCC) -shared -O2 -I. $(CUDA_TARGETS) -Xcompiler -fPIC,-fvisibility=hidden $^ -lcublasLt -ldl \
+	    -Xlinker --no-undefined,--exclude-libs=ALL -o $@
 
 $(BUILD)/libtests.a: $(TEST_SUPPORT)
 	@rm -f $@ && $(AR) qcs $@ $^

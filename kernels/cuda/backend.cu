@@ -1,0 +1,177 @@
+// The Backend table for NVIDIA GPUs, and the module's only export.
+#include "kernels/backend.h"
+
+#include <stdlib.h>
+
+#include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/usage.cuh"
+
+struct Event {
+    cudaEvent_t handle;
+    Event *next;
+};
+
+struct Device {
+    Launch launch; // all but its stream
+    cudaStream_t streams[STREAM_COUNT];
+    void *memory[SPACE_COUNT];
+    Event *events;
+    Usage usage;
+};
+
+static const char *describe(int index, DeviceInfo *info) {
+    cudaDeviceProp properties;
+    int memory_clock_khz;
+    CUDA_TRY(cudaGetDeviceProperties(&properties, index));
+    CUDA_TRY(cudaDeviceGetAttribute(&memory_clock_khz, cudaDevAttrMemoryClockRate, index));
+    snprintf(info->name, sizeof info->name, "%s", properties.name);
+    info->capability = properties.major * 10 + properties.minor;
+    info->processors = properties.multiProcessorCount;
+    info->memory_bytes = (int64_t)properties.totalGlobalMem;
+    info->memory_bytes_per_s =
+        2e3 * memory_clock_khz * properties.memoryBusWidth / 8; // two transfers a cycle
+    return nullptr;
+}
+
+// Failures are ignored: the device may already have reported one, and there is nothing else to release.
+static void close_device(Device *device) {
+    if (!device)
+        return;
+    for (cudaStream_t stream : device->streams) {
+        if (stream) {
+            cudaStreamSynchronize(stream);
+            cudaStreamDestroy(stream);
+        }
+    }
+    while (Event *event = device->events) {
+        device->events = event->next;
+        cudaEventDestroy(event->handle);
+        free(event);
+    }
+    if (device->memory[SPACE_DEVICE])
+        cudaFree(device->memory[SPACE_DEVICE]);
+    if (device->memory[SPACE_PINNED])
+        cudaFreeHost(device->memory[SPACE_PINNED]);
+    matmul_close(device->launch.matmul);
+    usage_close(device->usage);
+    free(device);
+}
+
+static const char *start(Device *device, int index) {
+    DeviceInfo info;
+    TRY(describe(index, &info));
+    device->launch.capability = info.capability;
+    device->launch.processors = info.processors;
+    CUDA_TRY(cudaDeviceGetAttribute(&device->launch.shared_bytes_limit,
+                                    cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
+    CUDA_TRY(cudaSetDevice(index));
+    for (cudaStream_t &stream : device->streams)
+        CUDA_TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    usage_open(device->usage, index);
+    return matmul_open(&device->launch.matmul);
+}
+
+static const char *open_device(int index, Device **result) {
+    Device *device = (Device *)calloc(1, sizeof(Device));
+    const char *failure = device ? start(device, index) : "out of host memory";
+    if (failure)
+        close_device(device);
+    *result = failure ? nullptr : device;
+    return failure;
+}
+
+static const char *allocate(Device *device, Space space, int64_t bytes, void **memory) {
+    if (device->memory[space])
+        return "a space can be allocated only once";
+    size_t size = bytes > 0 ? bytes : 1;
+    if (space == SPACE_DEVICE)
+        CUDA_TRY(cudaMalloc(memory, size));
+    else
+        CUDA_TRY(cudaHostAlloc(memory, size, cudaHostAllocDefault));
+    device->memory[space] = *memory;
+    return nullptr;
+}
+
+static const char *measure(Device *device, int64_t *used_bytes, int64_t *free_bytes) {
+    TRY(usage_measure(device->usage));
+    *used_bytes = device->usage.used_bytes;
+    *free_bytes = device->usage.free_bytes;
+    return nullptr;
+}
+
+// op_check accepts an op with no scratch at all, as a CPU's plan has it.
+static bool lacks_scratch(Op op, const Arguments *args) {
+    int last = OPS[op].operand_count - 1;
+    return last >= 0 && OPS[op].operands[last].scratch &&
+           args->operands[last].columns < op_scratch(op, args).least_bytes;
+}
+
+static const char *launch_op(Device *device, Stream stream, Op op, const Arguments *args) {
+    if (lacks_scratch(op, args))
+        return failure_message(OPS[op].name, "a GPU needs more scratch");
+    Launch launch = device->launch;
+    launch.stream = device->streams[stream];
+    switch (op) {
+#define OP(name, ...)                                                                                        \
+    case OP_##name:                                                                                          \
+        TRY(cuda_##name(args->name, launch));                                                                \
+        return cuda_failure(cudaGetLastError(), #name);
+#define RUNTIME_OP(...)
+#include "kernels/ops.def"
+#undef OP
+#undef RUNTIME_OP
+    default:
+        return "this op has no kernel";
+    }
+}
+
+static const char *transfer(Device *device, Stream stream, void *to, const void *from, int64_t bytes) {
+    CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, device->streams[stream]));
+    return nullptr;
+}
+
+static const char *event_create(Device *device, bool timed, Event **event) {
+    cudaEvent_t handle;
+    CUDA_TRY(cudaEventCreateWithFlags(&handle, timed ? cudaEventDefault : cudaEventDisableTiming));
+    *event = (Event *)malloc(sizeof(Event));
+    if (!*event) {
+        cudaEventDestroy(handle);
+        return "out of host memory";
+    }
+    **event = {handle, device->events};
+    device->events = *event;
+    return nullptr;
+}
+
+static const char *record(Device *device, Stream stream, Event *event) {
+    CUDA_TRY(cudaEventRecord(event->handle, device->streams[stream]));
+    return nullptr;
+}
+
+static const char *stream_wait(Device *device, Stream stream, Event *event) {
+    CUDA_TRY(cudaStreamWaitEvent(device->streams[stream], event->handle));
+    return nullptr;
+}
+
+static const char *host_wait(Device *, Event *event) {
+    CUDA_TRY(cudaEventSynchronize(event->handle));
+    return nullptr;
+}
+
+static const char *elapsed(Device *, Event *from, Event *to, double *seconds) {
+    float milliseconds;
+    CUDA_TRY(cudaEventElapsedTime(&milliseconds, from->handle, to->handle));
+    *seconds = milliseconds / 1e3;
+    return nullptr;
+}
+
+static const char *finish(Device *device) {
+    for (cudaStream_t stream : device->streams)
+        CUDA_TRY(cudaStreamSynchronize(stream));
+    return nullptr;
+}
+
+extern "C" __attribute__((visibility("default"))) const Backend qlc_backend = {
+    BACKEND_VERSION, describe,     open_device, close_device, allocate,  measure, launch_op,
+    transfer,        event_create, record,      stream_wait,  host_wait, elapsed, finish,
+};

@@ -1,0 +1,80 @@
+// Dropout, and its three products in their plain form, which serves f32.
+#include "kernels/cuda/dropout/masks.cuh"
+
+const char *cuda_dropout(const dropout_args &op, const Launch &launch) {
+    AnyView x(op.x), out(op.out);
+    Masks masks(op.keys, op.rate);
+    uint64_t site = op.site;
+    return for_each_pack(launch, out, [=] __device__(int64_t row, int64_t column) {
+        uint2 key = masks.key(row);
+        Floats kept = masks.apply(x.load(row, column), site, key, column / PACK);
+        out.store(row, column, floats_of([&](int i) { return kept[i] * masks.gain; }));
+    });
+}
+
+// A warp takes one element of out.
+const char *cuda_dropout_matmul(const dropout_matmul_args &op, const Launch &launch) {
+    if (op.x.dtype != DTYPE_F32 && op.x.rows > 0)
+        return tiled_dropout_matmul(op, launch);
+    View<float> x = view<float>(op.x), w = view<float>(op.w), out = view<float>(op.out);
+    Masks masks(op, w.rows);
+    float factor = (float)op.alpha * masks.gain;
+    return for_each_in_warps(
+        launch, out.rows, out.columns, [=] __device__(int64_t row, int64_t w_row, int lane) {
+            uint64_t site = masks.site(w_row / masks.rank);
+            float total = 0;
+            for (int64_t column = lane * PACK; column < x.columns; column += WARP * PACK) {
+                Floats kept = masks.apply(x.load(row, column).widened(), site, masks.key(row), column / PACK);
+                Pack<float> weights = w.load(w_row, column);
+                UNROLLED for (int i = 0; i < PACK; i++) total += kept[i] * weights[i];
+            }
+            total = warp_reduce(total, Sum());
+            if (lane == 0)
+                out.at(row, w_row) = factor * total;
+        });
+}
+
+// A thread takes one pack of dx.
+const char *cuda_dropout_matmul_dx(const dropout_matmul_dx_args &op, const Launch &launch) {
+    if (op.dx.dtype != DTYPE_F32 && op.dx.rows > 0 && tiled_dropout_matmul_dx_fits(op, launch))
+        return tiled_dropout_matmul_dx(op, launch);
+    AnyView dy(op.dy), w(op.w), dx(op.dx);
+    Masks masks(op, w.rows);
+    return for_each_pack(launch, dx, [=] __device__(int64_t row, int64_t column) {
+        Floats total = {};
+        for (int site = 0; site < masks.site_count; site++) {
+            Floats product = {};
+            for (int w_row = site * masks.rank; w_row < (site + 1) * masks.rank; w_row++) {
+                float factor = dy.get(row, w_row);
+                Floats weights = w.load(w_row, column);
+                product = floats_of([&](int i) { return product[i] + factor * weights[i]; });
+            }
+            masks.add_kept(total, product, masks.site(site), masks.key(row), column / PACK);
+        }
+        dx.store(row, column, total);
+    });
+}
+
+// A warp takes one pack of dw.
+const char *cuda_dropout_matmul_dw(const dropout_matmul_dw_args &op, const Launch &launch) {
+    if (op.x.rows == 0)
+        return nullptr;
+    if (op.x.dtype != DTYPE_F32)
+        return tiled_dropout_matmul_dw(op, launch);
+    View<float> x = view<float>(op.x), dy = view<float>(op.dy), dw = view<float>(op.dw);
+    Masks masks(op, dw.rows);
+    int64_t packs = divide_up(dw.columns, PACK);
+    return for_each_in_warps(launch, dw.rows, packs, [=] __device__(int64_t w_row, int64_t pack, int lane) {
+        uint64_t site = masks.site(w_row / masks.rank);
+        Floats total = {};
+        for (int64_t row = lane; row < x.rows; row += WARP) {
+            Floats kept = masks.apply(x.load(row, pack * PACK).widened(), site, masks.key(row), pack);
+            total = floats_of([&](int i) { return total[i] + dy.at(row, w_row) * kept[i]; });
+        }
+        total = floats_of([&](int i) { return warp_reduce(total[i], Sum()); });
+        if (lane != 0)
+            return;
+        Pack<float> old = dw.load(w_row, pack * PACK);
+        dw.store(w_row, pack * PACK, floats_of([&](int i) { return old[i] + masks.gain * total[i]; }));
+    });
+}

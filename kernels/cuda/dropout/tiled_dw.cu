@@ -1,0 +1,93 @@
+// dropout_matmul_dw on tensor cores, as dw^T = drop(x)^T dy. A block takes 128 columns of x and streams down
+// their rows, beside the same rows of dy and keys; each site has its own warps.
+#include "kernels/cuda/dropout/tiles.cuh"
+
+namespace {
+
+template <class T, int SLICES> struct Stage {
+    WideTile<T> x;
+    KeyTile keys;
+    NarrowTile<T> dy[MAX_DROPOUT_SITES][SLICES];
+};
+
+template <class T, int SLICES>
+__global__ void __launch_bounds__(MAX_PRODUCT_THREADS)
+    dw_kernel(View<T> x, View<T> all_dy, View<float> dw, Partials partials, Masks masks, Pipeline pipeline) {
+    extern __shared__ uint4 shared[];
+    constexpr int OWNERS = PATCHES_ACROSS * WARP;
+    Lane lane;
+    int site = threadIdx.y, first_rank = blockIdx.y * SLICES * SLICE;
+    uint32_t pack = threadIdx.x % OWNERS / WARP * PATCH_PACKS + lane.group,
+             in_row = blockIdx.x * TILE_PACKS + pack;
+    uint64_t site_key = masks.site(site);
+    View<T> dy = all_dy.slice(site * masks.rank, masks.rank);
+
+    float sums[2 * SLICES][4][4] = {};
+    auto fetch = [&](int64_t tile, void *memory) {
+        auto &stage = *(Stage<T, SLICES> *)memory;
+        int64_t top = tile * TILE_ROWS, left = (int64_t)blockIdx.x * TILE_COLUMNS;
+        unsigned thread = site * blockDim.x + threadIdx.x;
+        stage.x.fetch(x, top, left, thread, blockDim.x * blockDim.y);
+        stage.keys.fetch(masks.keys, top, thread);
+        UNROLLED for (int slice = 0; slice < SLICES; slice++) {
+            stage.dy[site][slice].fetch(dy, top, first_rank + slice * SLICE, threadIdx.x, blockDim.x);
+        }
+    };
+    auto use = [&](int64_t, void *memory) {
+        auto &stage = *(Stage<T, SLICES> *)memory;
+        int step = blockDim.x / OWNERS * PATCH_ROWS;
+        for (int top = threadIdx.x / OWNERS * PATCH_ROWS; top < TILE_ROWS; top += step) {
+            TransposedPatch<T> patch(lane, [&](int row) {
+                return masks.apply(stage.x.at(top + row, pack), site_key, stage.keys.keys[top + row], in_row);
+            });
+            UNROLLED for (int slice = 0; slice < SLICES; slice++) {
+                uint4 quarters = load_quarters<true>(stage.dy[site][slice], top, lane);
+                patch.multiply_into(sums[2 * slice], quarters.x, quarters.y);
+                patch.multiply_into(sums[2 * slice + 1], quarters.z, quarters.w);
+            }
+        }
+    };
+    pipeline.run(shared, fetch, use);
+    merge_parts((float(&)[8 * SLICES][4]) sums, OWNERS, shared);
+
+    UNROLLED for (int n = 0; n < 4 * SLICES; n++) {
+        int rank = first_rank + n / 2 * 8 + 2 * lane.member + n % 2;
+        int64_t row = site * masks.rank + rank, column = (int64_t)in_row * PACK;
+        if (threadIdx.x >= OWNERS || rank >= masks.rank)
+            continue;
+        Floats total = TransposedPatch<T>::result(sums[n / 2], n % 2);
+        if (pipeline.splits > 1) {
+            partials.sums.store(blockIdx.z * dw.rows + row, column, total);
+        } else {
+            Pack<float> old = dw.load(row, column);
+            dw.store(row, column, floats_of([&](int i) { return old[i] + masks.gain * total[i]; }));
+        }
+    }
+}
+
+template <class T, int SLICES = 2>
+const char *product(const dropout_matmul_dw_args &op, const Launch &launch) {
+    Masks masks(op, op.dw.rows);
+    if constexpr (SLICES > 1)
+        if (masks.rank <= SLICE)
+            return product<T, 1>(op, launch);
+
+    Partials partials(op.scratch, op.dw);
+    dim3 grid(divide_up(op.x.columns, TILE_COLUMNS), divide_up(masks.rank, SLICES * SLICE));
+    Pipeline pipeline = plan_pipeline(grid.x * grid.y, divide_up(op.x.rows, TILE_ROWS),
+                                      launch.processors * tune("TUNE_SLOTS", 1), partials.max_splits(),
+                                      sizeof(Stage<T, SLICES>), launch.shared_bytes_limit);
+    grid.z = pipeline.splits;
+    TRY(launch_with_shared(launch, dw_kernel<T, SLICES>, grid, threads_by_site(masks.site_count),
+                           pipeline.ring_bytes(), view<T>(op.x), view<T>(op.dy), view<float>(op.dw), partials,
+                           masks, pipeline));
+    if (pipeline.splits == 1)
+        return nullptr;
+    return partials.finish(launch, pipeline.splits, masks.gain, true, op.dw);
+}
+
+} // namespace
+
+const char *tiled_dropout_matmul_dw(const dropout_matmul_dw_args &op, const Launch &launch) {
+    return op.x.dtype == DTYPE_BF16 ? product<bf16>(op, launch) : product<f16>(op, launch);
+}

@@ -1,0 +1,105 @@
+// A token's log-probability and its gradient in the logits, in fp32. A block takes a row.
+//
+// The first pass keeps a running maximum and sum of exponentials in each thread, and leaves as much of the
+// row as fits in shared memory. So the second reads little again, and that from the L2 cache.
+#include <float.h>
+
+#include "kernels/cuda/grid.cuh"
+
+namespace {
+
+constexpr int PACKS_IN_FLIGHT = 4;
+constexpr int STATIC_SHARED_BYTES = 1024; // ample for block_reduce
+
+template <class T> DEVICE float exponential(float x) {
+    if constexpr (std::is_same_v<T, float>)
+        return expf(x);
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * (float)M_LOG2E));
+    return power;
+}
+
+template <class T> struct RunningSoftmax {
+    float largest = -FLT_MAX, total = 0; // total is the sum of exp(logit - largest)
+
+    DEVICE void raise_to(float bound) {
+        total *= exponential<T>(largest - bound);
+        largest = bound;
+    }
+
+    DEVICE void add(const Floats &logits) {
+        float bound = largest;
+        UNROLLED for (int i = 0; i < PACK; i++) bound = fmaxf(bound, logits[i]);
+        raise_to(bound);
+        UNROLLED for (int i = 0; i < PACK; i++) total += exponential<T>(logits[i] - largest);
+    }
+
+    DEVICE void add(const Pack<T> &logits, int64_t columns_left) {
+        if (columns_left >= PACK)
+            add(logits.widened());
+        else
+            add(floats_of([&](int i) { return i < columns_left ? logits[i] : -INFINITY; }));
+    }
+
+    DEVICE void merge_block() {
+        raise_to(block_reduce(largest, Maximum(), -FLT_MAX));
+        total = block_sum(total);
+    }
+};
+
+template <class T>
+__global__ void __launch_bounds__(MAX_BLOCK_THREADS)
+    logprob_kernel(View<T> logits, View<int32_t> tokens, View<float> out, View<T> slope, int kept_packs) {
+    extern __shared__ uint4 shared[];
+    Pack<T> *kept = (Pack<T> *)shared;
+    int64_t row = blockIdx.x, packs = divide_up(logits.columns, PACK), token = tokens.at(row);
+    bool known = token >= 0 && token < logits.columns;
+    float chosen = known && threadIdx.x == 0 ? (float)logits.at(row, token) : 0;
+
+    RunningSoftmax<T> softmax;
+    for (int64_t first = threadIdx.x; first < packs; first += PACKS_IN_FLIGHT * blockDim.x) {
+        Pack<T> loaded[PACKS_IN_FLIGHT];
+        UNROLLED for (int i = 0; i < PACKS_IN_FLIGHT; i++) {
+            loaded[i] = logits.load(row, (first + i * blockDim.x) * PACK);
+        }
+        UNROLLED for (int i = 0; i < PACKS_IN_FLIGHT; i++) {
+            int64_t pack = first + i * blockDim.x;
+            softmax.add(loaded[i], logits.columns - pack * PACK);
+            if (pack < kept_packs)
+                kept[pack] = loaded[i];
+        }
+    }
+    softmax.merge_block();
+    if (threadIdx.x == 0)
+        out.at(row) = chosen - softmax.largest - logf(softmax.total);
+    if (slope.columns == 0)
+        return;
+
+    float factor = -1 / softmax.total;
+    for (int64_t pack = threadIdx.x; pack < packs; pack += blockDim.x) {
+        Pack<T> values = pack < kept_packs ? kept[pack] : logits.load(row, pack * PACK);
+        Floats slopes =
+            floats_of([&](int i) { return factor * exponential<T>(values[i] - softmax.largest); });
+        if (known && token / PACK == pack)
+            slopes = floats_of([&](int i) { return slopes[i] + (i == token % PACK); });
+        slope.store(row, pack * PACK, slopes);
+    }
+}
+
+template <class T> const char *logprob(const logprob_args &op, const Launch &launch) {
+    int64_t packs = divide_up(op.logits.columns, PACK);
+    int threads = (int)std::min<int64_t>(divide_up(packs, PACKS_IN_FLIGHT * WARP) * WARP, MAX_BLOCK_THREADS);
+    int64_t room = (launch.shared_bytes_limit - STATIC_SHARED_BYTES) / sizeof(Pack<T>);
+    int kept_packs = op.slope.columns == 0 ? 0 : (int)std::min(packs, room);
+    if (getenv("TUNE_KEPT"))
+        kept_packs = std::min(kept_packs, atoi(getenv("TUNE_KEPT"))); // TUNE
+    return launch_with_shared(launch, logprob_kernel<T>, op.logits.rows, threads,
+                              kept_packs * sizeof(Pack<T>), view<T>(op.logits), view<int32_t>(op.tokens),
+                              view<float>(op.out), view<T>(op.slope), kept_packs);
+}
+
+} // namespace
+
+const char *cuda_logprob(const logprob_args &op, const Launch &launch) {
+    return op.logits.rows == 0 ? nullptr : FOR_FLOAT_TYPE(op.logits.dtype, logprob, op, launch);
+}

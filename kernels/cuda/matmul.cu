@@ -1,0 +1,187 @@
+// matmul through cuBLASLt, accumulating in fp32, with a plain kernel for what cuBLASLt cannot express.
+//
+// cuBLASLt is column-major, so it is asked for out^T = b^T a^T. The algorithm is the first that its heuristic
+// offers, which depends on the Problem alone; nothing is timed, so runs repeat.
+#include "kernels/cuda/matmul.cuh"
+
+#include <cublasLt.h>
+#include <stdlib.h>
+
+#include <string_view>
+
+#include "kernels/cuda/grid.cuh"
+
+namespace {
+
+// All fields are 64 bits wide, so that a Problem has no padding and compares as bytes.
+struct Layout {
+    int64_t dtype, rows, columns, stride, alignment_bytes;
+};
+
+struct Problem {
+    Layout a, b, addend, out;
+    int64_t transpose_a, transpose_b, workspace_bytes;
+};
+
+struct Choice {
+    Problem problem;
+    bool supported;
+    cublasLtMatmulAlgo_t algorithm;
+};
+
+struct Descriptors {
+    cublasLtMatmulDescOpaque_t operation;
+    cublasLtMatrixLayoutOpaque_t a, b, addend, out;
+};
+
+// A step has a few dozen problems for each row count. One that loses its set's older place is asked again.
+constexpr int CHOICE_SETS = 1024, CHOICE_WAYS = 2;
+
+} // namespace
+
+struct MatmulLibrary {
+    cublasLtHandle_t handle;
+    Choice choices[CHOICE_SETS][CHOICE_WAYS];
+};
+
+static const char *cublas_failure(cublasStatus_t status, const char *call) {
+    return status == CUBLAS_STATUS_SUCCESS ? nullptr : failure_message(call, cublasLtGetStatusString(status));
+}
+
+#define CUBLAS_TRY(...) TRY(cublas_failure((__VA_ARGS__), #__VA_ARGS__))
+
+const char *matmul_open(MatmulLibrary **library) {
+    *library = (MatmulLibrary *)calloc(1, sizeof(MatmulLibrary));
+    if (!*library)
+        return "out of host memory";
+    CUBLAS_TRY(cublasLtCreate(&(*library)->handle));
+    return nullptr;
+}
+
+void matmul_close(MatmulLibrary *library) {
+    if (library && library->handle)
+        cublasLtDestroy(library->handle);
+    free(library);
+}
+
+static Layout layout_of(const Tensor &tensor) {
+    uintptr_t address = (uintptr_t)tensor.data | 256; // cuBLASLt asks for no more
+    int64_t stride = tensor.rows == 1 ? std::max(tensor.stride, tensor.columns) : tensor.stride;
+    return {tensor.dtype, tensor.rows, tensor.columns, stride, (int64_t)(address & -address)};
+}
+
+static const char *describe_layout(const Layout &layout, cublasLtMatrixLayout_t descriptor) {
+    cudaDataType type = layout.dtype == DTYPE_BF16  ? CUDA_R_16BF
+                        : layout.dtype == DTYPE_F16 ? CUDA_R_16F
+                                                    : CUDA_R_32F;
+    CUBLAS_TRY(cublasLtMatrixLayoutInit(descriptor, type, layout.columns, layout.rows, layout.stride));
+    return nullptr;
+}
+
+static const char *describe(const Problem &problem, Descriptors &descriptors) {
+    cublasLtMatmulDesc_t operation = &descriptors.operation;
+    cublasOperation_t first = problem.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N;
+    cublasOperation_t second = problem.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N;
+    CUBLAS_TRY(cublasLtMatmulDescInit(operation, CUBLAS_COMPUTE_32F, CUDA_R_32F)); // which rules out TF32
+    CUBLAS_TRY(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, &first, sizeof first));
+    CUBLAS_TRY(
+        cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, &second, sizeof second));
+    TRY(describe_layout(problem.a, &descriptors.a));
+    TRY(describe_layout(problem.b, &descriptors.b));
+    TRY(describe_layout(problem.addend, &descriptors.addend));
+    return describe_layout(problem.out, &descriptors.out);
+}
+
+template <class T>
+static const char *prefer(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t key,
+                          T value) {
+    CUBLAS_TRY(cublasLtMatmulPreferenceSetAttribute(preference, key, &value, sizeof value));
+    return nullptr;
+}
+
+static const char *ask_heuristic(cublasLtHandle_t handle, Descriptors &descriptors, Choice &choice) {
+    const Problem &problem = choice.problem;
+    cublasLtMatmulPreferenceOpaque_t wishes;
+    CUBLAS_TRY(cublasLtMatmulPreferenceInit(&wishes));
+    TRY(prefer<uint64_t>(&wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, problem.workspace_bytes));
+    // The other schemes add the parts of a split inner dimension in out's type.
+    TRY(prefer<uint32_t>(&wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                         CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    TRY(prefer<uint32_t>(&wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment_bytes));
+    TRY(prefer<uint32_t>(&wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.alignment_bytes));
+    TRY(prefer<uint32_t>(&wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+                         problem.addend.alignment_bytes));
+    TRY(prefer<uint32_t>(&wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment_bytes));
+    cublasLtMatmulHeuristicResult_t result = {};
+    int found = 0;
+    cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle, &descriptors.operation, &descriptors.b, &descriptors.a,
+                                       &descriptors.addend, &descriptors.out, &wishes, 1, &result, &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED)
+        TRY(cublas_failure(status, "cublasLtMatmulAlgoGetHeuristic"));
+    choice.supported = status == CUBLAS_STATUS_SUCCESS && found > 0;
+    choice.algorithm = result.algo;
+    return nullptr;
+}
+
+// Completes a choice whose problem is set.
+static const char *choose(MatmulLibrary &library, Descriptors &descriptors, Choice &choice) {
+    std::string_view key((const char *)&choice.problem, sizeof(Problem));
+    Choice *set = library.choices[std::hash<std::string_view>()(key) % CHOICE_SETS];
+    for (int way = 0; way < CHOICE_WAYS; way++) {
+        if (memcmp(&set[way].problem, &choice.problem, sizeof(Problem)) == 0) {
+            choice = set[way];
+            return nullptr;
+        }
+    }
+    TRY(ask_heuristic(library.handle, descriptors, choice));
+    std::copy_backward(set, set + CHOICE_WAYS - 1, set + CHOICE_WAYS);
+    set[0] = choice;
+    return nullptr;
+}
+
+// A thread takes one element of out.
+static const char *matmul_plain(const matmul_args &op, const Launch &launch) {
+    AnyView a(op.a), b(op.b), addend(op.addend), out(op.out);
+    bool transpose_a = op.transpose_a, transpose_b = op.transpose_b;
+    int64_t inner = transpose_a ? a.rows : a.columns;
+    float alpha = (float)op.alpha;
+    return for_each(launch, out.rows, out.columns, 1, [=] __device__(int64_t row, int64_t column) {
+        float total = 0;
+        for (int64_t k = 0; k < inner; k++)
+            total += (transpose_a ? a.get(k, row) : a.get(row, k)) *
+                     (transpose_b ? b.get(column, k) : b.get(k, column));
+        out.set(row, column, alpha * total + (addend.columns > 0 ? addend.get(row, column) : 0));
+    });
+}
+
+static bool repeats_row(const Tensor &tensor) {
+    return tensor.rows > 1 && tensor.stride == 0;
+}
+
+const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
+    if (op.a.rows == 0 || op.b.rows == 0 || repeats_row(op.a) || repeats_row(op.b))
+        return matmul_plain(op, launch);
+    bool has_addend = op.addend.columns > 0;
+    Tensor addend = has_addend ? op.addend : op.out;
+    if (repeats_row(addend)) {
+        TRY(cuda_copy({addend, op.out}, launch));
+        addend = op.out;
+    }
+    Choice choice = {};
+    choice.problem = {layout_of(op.a), layout_of(op.b), layout_of(addend), layout_of(op.out),
+                      op.transpose_a,  op.transpose_b,  op.scratch.columns};
+    Descriptors descriptors;
+    TRY(describe(choice.problem, descriptors));
+    TRY(choose(*launch.matmul, descriptors, choice));
+    if (!choice.supported)
+        fprintf(stderr, "PLAIN %ld %ld %ld\n", op.a.rows, op.a.columns, op.out.columns); // TUNE
+    if (!choice.supported)
+        return matmul_plain(op, launch);
+    float alpha = (float)op.alpha, beta = has_addend;
+    CUBLAS_TRY(cublasLtMatmul(launch.matmul->handle, &descriptors.operation, &alpha, op.b.data,
+                              &descriptors.b, op.a.data, &descriptors.a, &beta, addend.data,
+                              &descriptors.addend, op.out.data, &descriptors.out, &choice.algorithm,
+                              op.scratch.data, op.scratch.columns, launch.stream));
+    return nullptr;
+}
