@@ -25,7 +25,7 @@ CUDA_OBJECTS := $(call objects,$(call sources,kernels/cuda,*.cu))
 LUA_SOURCES := $(wildcard stdlib.lua) $(call sources,compiler,*.lua)
 LIBRARIES := $(BUILD)/libqlc.a $(BUILD)/libqlrun.a
 PROGRAMS := $(BUILD)/qlc $(if $(wildcard runtime/main.c),$(BUILD)/qlrun)
-MODULES := $(if $(and $(NVCC),$(CUDA_OBJECTS)),$(BUILD)/qlc-cuda.so)
+MODULES := $(if $(and $(NVCC),$(CUDA_OBJECTS)),$(patsubst %,$(BUILD)/%qlc-cuda.so,tests/gpu/ tests/bench/) $(BUILD)/qlc-cuda.so)
 TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call sources,tests,*_tool.c))
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
@@ -73,6 +73,11 @@ $(BUILD)/qlrun: $(call objects,runtime/main.c) $(BUILD)/libqlrun.a
 $(BUILD)/qlc-cuda.so: $(CUDA_OBJECTS) kernels/ops.c kernels/scratch.c
 	@$(NVCC) -shared -O2 -I. $(CUDA_TARGETS) -Xcompiler -fPIC,-fvisibility=hidden $^ -lcublasLt -ldl \
 	    -Xlinker --no-undefined,--exclude-libs=ALL -o $@
+
+# A program looks for the module beside itself.
+$(BUILD)/tests/%/qlc-cuda.so: $(BUILD)/qlc-cuda.so
+	@mkdir -p $(@D)
+	@ln -f $< $@
 
 $(BUILD)/libtests.a: $(TEST_SUPPORT)
 	@rm -f $@ && $(AR) qcs $@ $^
