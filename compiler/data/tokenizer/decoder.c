@@ -137,10 +137,10 @@ static bool apply_strip(const DecoderStep *step, const Pieces *pieces, Pieces *r
 bool decoder_apply(const Decoder *decoder, Pieces *pieces, Bytes *text, Error *error) {
     bool ok = true;
     for (size_t i = 0; ok && i < decoder->count && pieces->spans.count; i++) {
-        Pieces result = {0};
-        ok = decoder->steps[i].apply(&decoder->steps[i], pieces, &result, error);
-        pieces_free(pieces);
-        *pieces = result;
+        Pieces input = *pieces;
+        *pieces = (Pieces){0};
+        ok = decoder->steps[i].apply(&decoder->steps[i], &input, pieces, error);
+        pieces_free(&input);
     }
     FOR_EACH (span, pieces->spans) {
         if (!decoder->count && span != pieces->spans.items)
