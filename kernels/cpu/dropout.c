@@ -23,12 +23,12 @@ static float kept_factor(double rate) {
 // Zeroes the dropped values of a span that starts at a multiple of BLOCK_COLUMNS.
 VECTORIZED static void mask_span(Mask mask, Span span, float *values) {
     const int32_t *key = i32_row(mask.keys, span.row);
-    uint32_t first_block = span.column / BLOCK_COLUMNS;
+    uint32_t block = span.column / BLOCK_COLUMNS;
     int32_t keeps[SPAN];
-    for (int block = 0; block < (span.count + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS; block++) {
-        RandomBlock bits = dropout_block(mask.site, key[0], key[1], first_block + block);
+    for (int64_t first = 0; first < span.count; first += BLOCK_COLUMNS) {
+        RandomBlock bits = dropout_block(mask.site, key[0], key[1], block++);
         for (int i = 0; i < BLOCK_COLUMNS; i++)
-            keeps[block * BLOCK_COLUMNS + i] = dropout_keeps(&bits, i, mask.threshold);
+            keeps[first + i] = dropout_keeps(&bits, i, mask.threshold);
     }
     for (int64_t i = 0; i < span.count; i++)
         values[i] = keeps[i] ? values[i] : 0;

@@ -97,10 +97,11 @@ static void apply(const SpanOperands *operands, Span span, SpanRule *rule, const
     float *out[MAX_SPAN_OPERANDS] = {0};
     for (int i = 0; i < MAX_SPAN_OPERANDS && operands->in[i]; i++)
         in[i] = span_read(operands->in[i], span, in_buffers[i]);
-    for (int i = 0; i < MAX_SPAN_OPERANDS && operands->out[i]; i++)
-        out[i] = span_target(operands->out[i], span, out_buffers[i]);
+    int outputs = 0;
+    for (; outputs < MAX_SPAN_OPERANDS && operands->out[outputs]; outputs++)
+        out[outputs] = span_target(operands->out[outputs], span, out_buffers[outputs]);
     rule(span, in, out, context);
-    for (int i = 0; i < MAX_SPAN_OPERANDS && out[i]; i++)
+    for (int i = 0; i < outputs; i++)
         span_write(operands->out[i], span, out[i]);
 }
 
