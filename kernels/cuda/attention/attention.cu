@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "kernels/attention_scratch.h"
-#include "kernels/cuda/attention/problem.cuh"
+#include "kernels/cuda/attention/hopper.cuh"
 
 using namespace attention;
 
@@ -11,33 +11,50 @@ namespace {
 // Kernels add up to three row numbers in an int, and count a launch's jobs in one.
 constexpr int64_t MAX_ROWS = 1 << 29, MAX_ROWS_TIMES_HEADS = 1 << 30;
 
-template <typename Args> const char *describe(const Args &op, Problem &problem) {
-    if (op.k.rows > MAX_ROWS || op.k.rows * op.lse.columns > MAX_ROWS_TIMES_HEADS)
-        return "attention: too many rows for one launch; use smaller micro-batches";
-    Operands &queries = problem.sides[QUERIES], &keys = problem.sides[KEYS];
-    queries.scored = op.q;
-    queries.heads = op.q.columns / op.head_size;
-    queries.list = static_cast<TileList *>(op.scratch.data);
-    keys.scored = op.k;
-    keys.weighed = op.v;
-    keys.heads = op.k.columns / op.head_size;
-    problem.segments = op.segments;
-    problem.out = op.out;
-    problem.lse = op.lse;
+// Forward is described as a backward without gradients.
+Problem describe(const attention_backward_args &op) {
+    auto side = [&](Tensor scored, Tensor weighed, Tensor scored_gradient, Tensor weighed_gradient) {
+        return Operands{AnyView(scored), AnyView(weighed), AnyView(scored_gradient),
+                        AnyView(weighed_gradient), (int)(scored.columns / op.head_size)};
+    };
+    Problem problem = {{side(op.q, op.dout, op.dq, {}), side(op.k, op.v, op.dk, op.dv)},
+                       AnyView(op.out),
+                       op.segments,
+                       op.lse};
+    problem.sides[QUERIES].list = static_cast<TileList *>(op.scratch.data);
     problem.head_size = op.head_size;
-    problem.group = queries.heads / keys.heads;
+    problem.group = op.q.columns / op.k.columns;
     problem.window = op.window > 0 && op.window < op.k.rows ? op.window : op.k.rows;
     problem.scale = op.scale;
     problem.scale_log2 = op.scale * M_LOG2E;
-    return nullptr;
+    return problem;
+}
+
+const char *check_size(const Problem &problem) {
+    int64_t rows = problem.sides[KEYS].scored.rows;
+    bool fits = rows <= MAX_ROWS && rows * problem.sides[QUERIES].heads <= MAX_ROWS_TIMES_HEADS;
+    return fits ? nullptr : "attention: too many rows for one launch; use smaller micro-batches";
 }
 
 bool suits_tensor_cores(const Problem &problem) {
-    bool aligned = rows_aligned(problem.out);
     for (const Operands &side : problem.sides)
-        aligned = aligned && rows_aligned(side.scored) && rows_aligned(side.weighed) &&
-                  rows_aligned(side.scored_gradient) && rows_aligned(side.weighed_gradient);
-    return aligned && problem.out.dtype != DTYPE_F32 && problem.scale > 0;
+        if (!side.scored.aligned || !side.weighed.aligned || !side.scored_gradient.aligned ||
+            !side.weighed_gradient.aligned)
+            return false;
+    return problem.out.aligned && problem.out.dtype != DTYPE_F32 && problem.scale > 0;
+}
+
+bool portable_kernels_forced() {
+    const char *value = getenv("QLC_PORTABLE_KERNELS");
+    return value && strcmp(value, "1") == 0;
+}
+
+bool suits_hopper(const Problem &problem, const Launch &launch) {
+    static const bool forced_off = portable_kernels_forced();
+    for (const Operands &side : problem.sides)
+        if (side.scored.stride < side.scored.columns || side.weighed.stride < side.weighed.columns)
+            return false;
+    return !forced_off && problem.head_size <= HOPPER_HEAD_SIZE && hopper_available(launch);
 }
 
 } // namespace
@@ -45,29 +62,39 @@ bool suits_tensor_cores(const Problem &problem) {
 const char *cuda_attention(const attention_args &op, const Launch &launch) {
     if (op.q.rows == 0 || op.segments.rows == 0)
         return nullptr;
-    Problem problem = {};
-    TRY(describe(op, problem));
+    Problem problem = describe({op.q,
+                                op.k,
+                                op.v,
+                                op.segments,
+                                op.out,
+                                op.lse,
+                                {},
+                                {},
+                                {},
+                                {},
+                                op.scratch,
+                                op.head_size,
+                                op.scale,
+                                op.window});
+    TRY(check_size(problem));
     if (!suits_tensor_cores(problem))
         return plain_forward(problem, launch);
-    return portable_forward(problem, launch);
+    return suits_hopper(problem, launch) ? hopper_forward(problem, launch)
+                                         : portable_forward(problem, launch);
 }
 
 const char *cuda_attention_backward(const attention_backward_args &op, const Launch &launch) {
     if (op.q.rows == 0 || op.segments.rows == 0)
         return nullptr;
-    Problem problem = {};
-    TRY(describe(op, problem));
-    Operands &queries = problem.sides[QUERIES], &keys = problem.sides[KEYS];
-    queries.weighed = op.dout;
-    queries.scored_gradient = op.dq;
-    keys.scored_gradient = op.dk;
-    keys.weighed_gradient = op.dv;
+    Problem problem = describe(op);
+    TRY(check_size(problem));
     AttentionScratch layout = attention_backward_scratch(&op);
     char *scratch = static_cast<char *>(op.scratch.data);
-    keys.list = reinterpret_cast<TileList *>(scratch + layout.key_tiles);
+    problem.sides[KEYS].list = reinterpret_cast<TileList *>(scratch + layout.key_tiles);
     problem.log_sums = reinterpret_cast<float *>(scratch + layout.log_sums);
     problem.deltas = reinterpret_cast<float *>(scratch + layout.deltas);
     if (!suits_tensor_cores(problem))
         return plain_backward(problem, launch);
-    return portable_backward(problem, launch);
+    return suits_hopper(problem, launch) ? hopper_backward(problem, launch)
+                                         : portable_backward(problem, launch);
 }

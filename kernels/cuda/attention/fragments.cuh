@@ -3,9 +3,6 @@
 #ifndef QLC_KERNELS_CUDA_ATTENTION_FRAGMENTS_CUH
 #define QLC_KERNELS_CUDA_ATTENTION_FRAGMENTS_CUH
 
-#include <type_traits>
-
-#include "kernels/cuda/attention/elements.cuh"
 #include "kernels/cuda/attention/walk.cuh"
 
 namespace attention {
@@ -13,7 +10,7 @@ namespace attention {
 constexpr int FRAGMENT_ROWS = 16;
 constexpr int QUAD = 4; // lanes that share a row
 
-template <typename Element> constexpr bool IS_BF16 = std::is_same_v<Element, nv_bfloat16>;
+template <typename Element> constexpr bool IS_BF16 = std::is_same_v<Element, bf16>;
 
 // `half` picks one of the lane's two rows.
 __device__ inline int fragment_row(int half) {
@@ -38,24 +35,15 @@ template <int COLUMNS> struct Fragment {
     }
 };
 
-template <typename Element> __device__ uint32_t pack_pair(float low, float high) {
-    uint32_t pair;
-    if constexpr (IS_BF16<Element>)
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    else
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
 // A fragment rounded to 16 bits, as the left operand of another product: four registers for 16 columns.
 template <typename Element, int COLUMNS> struct Weights {
-    uint32_t pairs[COLUMNS / 16][4];
+    Pack<Element> squares[COLUMNS / 16];
 
     __device__ void pack(const Fragment<COLUMNS> &fragment) {
 #pragma unroll
-        for (int i = 0; i < COLUMNS / 4; i++)
-            pairs[i / 4][i % 4] =
-                pack_pair<Element>(fragment.at(i % 2, i / 2 * 8), fragment.at(i % 2, i / 2 * 8 + 1));
+        for (int s = 0; s < COLUMNS / 16; s++)
+            squares[s] = Pack<Element>::rounded(
+                floats_of([&](int i) { return fragment.values[2 * s + i / 4][i % 4]; }));
     }
 };
 
@@ -90,14 +78,11 @@ __device__ void store_fragment(const Tensor &tensor, const Job &job, int head_si
         Element *target = element_at<Element>(tensor, job.tile.start + row, job.head * head_size + column);
 #pragma unroll
         for (int first = 0; first < COLUMNS; first += 8 * QUAD) {
-            uint32_t words[QUAD];
-#pragma unroll
-            for (int w = 0; w < QUAD; w++)
-                words[w] = pack_pair<Element>(fragment.at(half, first + 8 * w) * factors[half],
-                                              fragment.at(half, first + 8 * w + 1) * factors[half]);
-            transpose_in_quad(words);
+            auto pack = Pack<Element>::rounded(floats_of(
+                [&](int i) { return fragment.at(half, first + i / 2 * 8 + i % 2) * factors[half]; }));
+            transpose_in_quad(pack.words);
             if (row < job.tile.rows && column + first < head_size)
-                *reinterpret_cast<uint4 *>(target + first) = {words[0], words[1], words[2], words[3]};
+                *reinterpret_cast<Pack<Element> *>(target + first) = pack;
         }
     }
 }

@@ -3,7 +3,6 @@
 // A warp owns WARP_ROWS rows of the tile. While it computes scores, lane j has the step's row j; while it
 // sums weighted rows, lane j has columns j, j + 32 and so on of the head.
 #include "kernels/attention_scratch.h"
-#include "kernels/cuda/attention/elements.cuh"
 #include "kernels/cuda/attention/walk.cuh"
 
 namespace attention {
@@ -29,11 +28,10 @@ struct Rows {
     __device__ Rows from(int row) const {
         return {(*this)[row], width};
     }
-    __device__ void load(int capacity, const Tensor &tensor, int start, int count, int head) const {
+    __device__ void load(int capacity, const AnyView &tensor, int start, int count, int head) const {
         for (int row = threadIdx.x / WARP; row < capacity; row += THREADS / WARP)
             for (int column = threadIdx.x % WARP; column < width; column += WARP)
-                (*this)[row][column] =
-                    row < count ? read_element(tensor, start + row, head * width + column) : 0;
+                (*this)[row][column] = row < count ? tensor.get(start + row, head * width + column) : 0;
     }
 };
 
@@ -87,13 +85,12 @@ __device__ void add_weighted_rows(Sums &sums, const Scores &weights, Rows other,
     }
 }
 
-__device__ void store_row(const Tensor &tensor, const Job &job, int width, const Sums &sums, int r,
+__device__ void store_row(const AnyView &tensor, const Job &job, int width, const Sums &sums, int r,
                           float factor) {
 #pragma unroll
     for (int c = 0; c < LANE_COLUMNS; c++)
         if (int column = c * WARP + threadIdx.x % WARP; column < width && tile_row(r) < job.tile.rows)
-            write_element(tensor, job.tile.start + tile_row(r), job.head * width + column,
-                          sums[r][c] * factor);
+            tensor.set(job.tile.start + tile_row(r), job.head * width + column, sums[r][c] * factor);
 }
 
 __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ Problem problem) {
@@ -118,7 +115,7 @@ __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ Probl
         for (int r = 0; r < WARP_ROWS; r++) {
             bool visible = step.mask.shows(tile_row(r), threadIdx.x % WARP);
             float score = visible ? scores[r] * problem.scale_log2 : -INFINITY;
-            float peak = fmaxf(peaks[r], max_over_lanes<WARP>(score)), decay = exp2f(peaks[r] - peak);
+            float peak = fmaxf(peaks[r], warp_reduce(score, Maximum())), decay = exp2f(peaks[r] - peak);
             peaks[r] = peak;
             scores[r] = exp2f(score - peak);
             totals[r] = totals[r] * decay + scores[r];
@@ -129,7 +126,7 @@ __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ Probl
     }
 #pragma unroll
     for (int r = 0; r < WARP_ROWS; r++) {
-        float total = sum_over_lanes<WARP>(totals[r]);
+        float total = warp_reduce(totals[r], Sum());
         store_row(problem.out, job, problem.head_size, out, r, 1 / total);
         if (threadIdx.x % WARP == 0 && tile_row(r) < job.tile.rows)
             *element_at<float>(problem.lse, job.tile.start + tile_row(r), job.head) =
@@ -180,14 +177,15 @@ __global__ void __launch_bounds__(THREADS) backward(const __grid_constant__ Prob
 const char *plain_forward(Problem &problem, const Launch &launch) {
     prepare_forward(problem, TILE_ROWS, STEP_ROWS, launch);
     int bytes = Buffers::bytes(problem.head_size, 1);
-    return enqueue(forward, problem.sides[QUERIES].job_bound(), THREADS, bytes, launch, problem);
+    return launch_with_shared(launch, forward, problem.sides[QUERIES].job_bound(), THREADS, bytes, problem);
 }
 
 const char *plain_backward(Problem &problem, const Launch &launch) {
     prepare_backward(problem, TILE_ROWS, STEP_ROWS, STEP_ROWS, launch);
     int bytes = Buffers::bytes(problem.head_size, 2);
-    TRY(enqueue(backward<KEYS>, problem.sides[KEYS].job_bound(), THREADS, bytes, launch, problem));
-    return enqueue(backward<QUERIES>, problem.sides[QUERIES].job_bound(), THREADS, bytes, launch, problem);
+    TRY(launch_with_shared(launch, backward<KEYS>, problem.sides[KEYS].job_bound(), THREADS, bytes, problem));
+    return launch_with_shared(launch, backward<QUERIES>, problem.sides[QUERIES].job_bound(), THREADS, bytes,
+                              problem);
 }
 
 } // namespace attention

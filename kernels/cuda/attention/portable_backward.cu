@@ -83,9 +83,8 @@ __global__ void __launch_bounds__(THREADS) backward(const __grid_constant__ Prob
         typename S::Other scored = {shared_address(stage.scored)}, weighed = {shared_address(stage.weighed)};
         Fragment<S::STEP_ROWS> scores = {}, slopes = {};
         dot_rows<Element, 1>(&scores, own_scored, place.row, scored);
-        apply_mask(scores, mask, place.row);
         dot_rows<Element, 1>(&slopes, own_weighed, place.row, weighed);
-        to_probabilities(scores, statistics, problem.scale_log2);
+        to_probabilities(scores, statistics, problem.scale_log2, mask, place.row);
         if (SIDE == KEYS)
             add_weighted_rows<Element, 1>(&weighed_gradient, &scores, weighed, place.column);
         to_score_slopes(slopes, scores, statistics);
@@ -102,10 +101,10 @@ const char *portable_backward(Problem &problem, const Launch &launch) {
         using S = Shape<width.value>;
         int bytes = sizeof(typename S::Memory);
         prepare_backward(problem, S::TILE_ROWS, S::STEP_ROWS, S::STEP_ROWS, launch);
-        TRY(enqueue(backward<KEYS, Element, width.value>, problem.sides[KEYS].job_bound(), THREADS, bytes,
-                    launch, problem));
-        return enqueue(backward<QUERIES, Element, width.value>, problem.sides[QUERIES].job_bound(), THREADS,
-                       bytes, launch, problem);
+        TRY(launch_with_shared(launch, backward<KEYS, Element, width.value>, problem.sides[KEYS].job_bound(),
+                               THREADS, bytes, problem));
+        return launch_with_shared(launch, backward<QUERIES, Element, width.value>,
+                                  problem.sides[QUERIES].job_bound(), THREADS, bytes, problem);
     });
 }
 

@@ -56,8 +56,7 @@ __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ Probl
             continue;
 #pragma unroll
         for (int f = 0; f < S::FRAGMENTS; f++) {
-            apply_mask(scores[f], mask, first_row + f * FRAGMENT_ROWS);
-            softmax[f].absorb(scores[f], problem.scale_log2);
+            softmax[f].absorb(scores[f], problem.scale_log2, mask, first_row + f * FRAGMENT_ROWS);
             softmax[f].rescale(out[f]);
         }
         add_weighted_rows<Element, S::FRAGMENTS>(out, scores, values, 0);
@@ -73,8 +72,8 @@ const char *portable_forward(Problem &problem, const Launch &launch) {
     return with_tile_format<MAX_HEAD_SIZE>(problem, [&](auto element, auto width) {
         using S = Shape<width.value>;
         prepare_forward(problem, S::TILE_ROWS, STEP_ROWS, launch);
-        return enqueue(forward<decltype(element), width.value>, problem.sides[QUERIES].job_bound(), THREADS,
-                       S::SHARED_BYTES, launch, problem);
+        return launch_with_shared(launch, forward<decltype(element), width.value>,
+                                  problem.sides[QUERIES].job_bound(), THREADS, S::SHARED_BYTES, problem);
     });
 }
 

@@ -1,7 +1,6 @@
 // What runs before the attention kernels. One block for each side cuts the segments into tiles and sorts
 // them, longest walk first; in backward the other blocks compute each query's statistics meanwhile.
 #include "kernels/attention_scratch.h"
-#include "kernels/cuda/attention/elements.cuh"
 #include "kernels/cuda/attention/walk.cuh"
 
 namespace attention {
@@ -60,51 +59,36 @@ __device__ void list_tiles(const Problem &problem, Side side) {
             own.list->tiles()[atomicAdd(&places[bucket_of(tile)], 1)] = tile;
 }
 
-template <typename Element>
-__device__ float dot_of_eight(const Tensor &a, const Tensor &b, int row, int column) {
-    struct alignas(16) Eight {
-        Element values[8];
-    };
-    Eight left = *reinterpret_cast<const Eight *>(element_at<Element>(a, row, column));
-    Eight right = *reinterpret_cast<const Eight *>(element_at<Element>(b, row, column));
-    float sum = 0;
-    for (int i = 0; i < 8; i++)
-        sum += (float)left.values[i] * (float)right.values[i];
-    return sum;
-}
-
 // This thread's share of the sum of out * dout over one head.
-__device__ float partial_delta(const Problem &problem, int query, int head, bool aligned) {
-    const Tensor &out = problem.out, &dout = problem.sides[QUERIES].weighed;
-    int first = head * problem.head_size, end = first + problem.head_size, lane = threadIdx.x % HEAD_LANES;
+__device__ float partial_delta(const Problem &problem, int query, int head) {
     float sum = 0;
-    if (aligned && out.dtype != DTYPE_F32)
-        for (int column = first + 8 * lane; column < end; column += 8 * HEAD_LANES)
-            sum += out.dtype == DTYPE_BF16 ? dot_of_eight<nv_bfloat16>(out, dout, query, column)
-                                           : dot_of_eight<half>(out, dout, query, column);
-    else
-        for (int column = first + lane; column < end; column += HEAD_LANES)
-            sum += read_element(out, query, column) * read_element(dout, query, column);
+    for (int column = threadIdx.x % HEAD_LANES * PACK; column < problem.head_size;
+         column += HEAD_LANES * PACK) {
+        Floats out = problem.out.load(query, head * problem.head_size + column);
+        Floats dout = problem.sides[QUERIES].weighed.load(query, head * problem.head_size + column);
+        for (int i = 0; i < PACK; i++)
+            sum += out[i] * dout[i];
+    }
     return sum;
 }
 
-__device__ void fill_statistics(const Problem &problem, unsigned block, bool aligned) {
+__device__ void fill_statistics(const Problem &problem, unsigned block) {
     unsigned index = block * (THREADS / HEAD_LANES) + threadIdx.x / HEAD_LANES;
     int query = index / problem.sides[QUERIES].heads, head = index % problem.sides[QUERIES].heads;
     bool present = query < problem.out.rows;
     float log_sum = present ? *element_at<float>(problem.lse, query, head) * LOG2_E : 0;
-    float delta = sum_over_lanes<HEAD_LANES>(present ? partial_delta(problem, query, head, aligned) : 0);
+    float delta = warp_reduce(present ? partial_delta(problem, query, head) : 0, Sum(), HEAD_LANES);
     if (present && threadIdx.x % HEAD_LANES == 0) {
         problem.log_sums[problem.statistic_index(head, query)] = log_sum;
         problem.deltas[problem.statistic_index(head, query)] = delta;
     }
 }
 
-__global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Problem problem, bool aligned) {
+__global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Problem problem) {
     if (blockIdx.x < SIDE_COUNT)
         list_tiles(problem, (Side)blockIdx.x);
     else
-        fill_statistics(problem, blockIdx.x - SIDE_COUNT, aligned);
+        fill_statistics(problem, blockIdx.x - SIDE_COUNT);
 }
 
 // Few heads at a time keep what the running blocks read inside the L2 cache, but the last section must have
@@ -125,7 +109,7 @@ void choose_tiling(Problem &problem, Side side, int tile_rows, int step_rows, co
 
 void prepare_forward(Problem &problem, int tile_rows, int step_rows, const Launch &launch) {
     choose_tiling(problem, QUERIES, tile_rows, step_rows, launch);
-    prepare<<<1, THREADS, 0, launch.stream>>>(problem, false);
+    prepare<<<1, THREADS, 0, launch.stream>>>(problem);
 }
 
 void prepare_backward(Problem &problem, int tile_rows, int key_step_rows, int query_step_rows,
@@ -133,8 +117,7 @@ void prepare_backward(Problem &problem, int tile_rows, int key_step_rows, int qu
     choose_tiling(problem, QUERIES, tile_rows, key_step_rows, launch);
     choose_tiling(problem, KEYS, tile_rows, query_step_rows, launch);
     unsigned blocks = SIDE_COUNT + divide_up(problem.lse.rows * problem.lse.columns, THREADS / HEAD_LANES);
-    bool aligned = rows_aligned(problem.out) && rows_aligned(problem.sides[QUERIES].weighed);
-    prepare<<<blocks, THREADS, 0, launch.stream>>>(problem, aligned);
+    prepare<<<blocks, THREADS, 0, launch.stream>>>(problem);
 }
 
 } // namespace attention

@@ -6,13 +6,13 @@
 #ifndef QLC_KERNELS_CUDA_ATTENTION_PROBLEM_CUH
 #define QLC_KERNELS_CUDA_ATTENTION_PROBLEM_CUH
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/grid.cuh"
 
 namespace attention {
 
-constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+// Where a running maximum starts. It is finite so that a row with nothing visible yet gives no NaN.
+constexpr float LOWEST_SCORE = -1e30f;
 
 enum Side { QUERIES, KEYS, SIDE_COUNT };
 
@@ -38,14 +38,14 @@ struct alignas(16) TileList {
 // With these names both sides have the same backward: scores = own.scored other.scored^T, and the gradient
 // of the probabilities is own.weighed other.weighed^T.
 struct Operands {
-    Tensor scored, weighed;                   // q and dout, or k and v
-    Tensor scored_gradient, weighed_gradient; // dq and nothing, or dk and dv
+    AnyView scored, weighed;                   // q and dout, or k and v
+    AnyView scored_gradient, weighed_gradient; // dq and nothing, or dk and dv
     int heads;
 
-    TileList *list;
-    int tile_rows, step_rows;
-    int slots;         // an upper bound on list->count
-    int section_heads; // jobs go through all tiles for this many heads at a time
+    TileList *list = nullptr;
+    int tile_rows = 0, step_rows = 0;
+    int slots = 0;         // an upper bound on list->count
+    int section_heads = 0; // jobs go through all tiles for this many heads at a time
 
     unsigned job_bound() const {
         return (unsigned)slots * heads;
@@ -54,13 +54,14 @@ struct Operands {
 
 struct Problem {
     Operands sides[SIDE_COUNT];
-    Tensor segments, out, lse;
+    AnyView out;
+    Tensor segments, lse;
     // Backward only, both [query heads, queries]: lse in base 2, and the sum of out * dout over a head.
-    float *log_sums, *deltas;
-    int head_size;
-    int group;  // query heads for each key head
-    int window; // never 0: without one, it spans all keys
-    float scale, scale_log2;
+    float *log_sums = nullptr, *deltas = nullptr;
+    int head_size = 0;
+    int group = 0;  // query heads for each key head
+    int window = 0; // never 0: without one, it spans all keys
+    float scale = 0, scale_log2 = 0;
 
     __device__ int64_t statistic_index(int head, int query) const {
         return head * sides[QUERIES].scored.rows + query;
@@ -83,14 +84,6 @@ const char *plain_backward(Problem &problem, const Launch &launch);
 // 16-bit floats, rows aligned to 16 bytes and a positive scale.
 const char *portable_forward(Problem &problem, const Launch &launch);
 const char *portable_backward(Problem &problem, const Launch &launch);
-
-template <typename... Extras>
-const char *enqueue(void (*kernel)(Problem, Extras...), unsigned blocks, int threads, int shared_bytes,
-                    const Launch &launch, const Problem &problem, const Extras &...extras) {
-    CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-    kernel<<<blocks, threads, shared_bytes, launch.stream>>>(problem, extras...);
-    return nullptr;
-}
 
 } // namespace attention
 

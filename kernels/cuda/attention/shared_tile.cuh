@@ -34,7 +34,7 @@ const char *with_tile_format(const Problem &problem, Run run) {
         if (problem.head_size > WIDTH)
             return with_tile_format<WIDEST, 2 * WIDTH>(problem, run);
     std::integral_constant<int, WIDTH> width;
-    return problem.out.dtype == DTYPE_BF16 ? run(nv_bfloat16(), width) : run(half(), width);
+    return problem.out.dtype == DTYPE_BF16 ? run(bf16(), width) : run(f16(), width);
 }
 
 } // namespace attention

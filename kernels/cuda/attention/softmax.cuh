@@ -12,29 +12,38 @@ __device__ inline float fast_exp2(float x) {
     return x;
 }
 
+// One bit for each of the lane's columns in a row, set for those before `end`.
+__device__ inline uint32_t columns_before(int end) {
+    int reach = max(end - lane_column(), 0);
+    return __funnelshift_lc(~0u, 0, reach / 8 * 2 + min(reach % 8, 2));
+}
+
 template <int COLUMNS>
-__device__ void apply_mask(Fragment<COLUMNS> &scores, const Mask &mask, int first_row) {
+__device__ void apply_mask(Fragment<COLUMNS> &fragment, const Mask &mask, int first_row, float hidden) {
+    static_assert(COLUMNS / QUAD <= 32);
     if (mask.shows_all(first_row, FRAGMENT_ROWS, COLUMNS))
         return;
-    Span visible[2];
+    uint32_t visible[2];
     for (int half = 0; half < 2; half++) {
         Span columns = mask.visible_columns(first_row + fragment_row(half));
-        visible[half] = {columns.start - lane_column(), columns.end - lane_column()};
+        visible[half] = columns_before(columns.end) & ~columns_before(columns.start);
     }
-    scores.for_each([&](float &score, int half, int column) {
-        score = column >= visible[half].start && column < visible[half].end ? score : -INFINITY;
+    fragment.for_each([&](float &value, int half, int column) {
+        value = visible[half] & 1u << (column / 8 * 2 + column % 2) ? value : hidden;
     });
 }
 
 // The running softmax of a lane's two rows. Weights are relative to the highest score so far.
 class Softmax {
   public:
-    // Turns masked scores into weights. `rescale` must follow before they are added to the output.
-    template <int COLUMNS> __device__ void absorb(Fragment<COLUMNS> &scores, float scale_log2) {
+    // Turns scores into weights. `rescale` must follow before they are added to the output.
+    template <int COLUMNS>
+    __device__ void absorb(Fragment<COLUMNS> &scores, float scale_log2, const Mask &mask, int first_row) {
+        apply_mask(scores, mask, first_row, -INFINITY);
         float highest[2] = {peaks[0], peaks[1]}, offsets[2];
         scores.for_each([&](float score, int half, int) { highest[half] = fmaxf(highest[half], score); });
         for (int half = 0; half < 2; half++) {
-            float peak = max_over_lanes<QUAD>(highest[half]);
+            float peak = warp_reduce(highest[half], Maximum(), QUAD);
             decays[half] = fast_exp2((peaks[half] - peak) * scale_log2);
             peaks[half] = peak;
             totals[half] *= decays[half];
@@ -56,7 +65,7 @@ class Softmax {
                            const Fragment<WIDTH> &out) const {
         float factors[2];
         for (int half = 0; half < 2; half++) {
-            float total = sum_over_lanes<QUAD>(totals[half]);
+            float total = warp_reduce(totals[half], Sum(), QUAD);
             factors[half] = __fdividef(1, total);
             int row = first_row + fragment_row(half);
             if (lane_column() == 0 && row < job.tile.rows)
@@ -128,11 +137,14 @@ __device__ const auto &statistics_for(const RowStatistics &rows, const ColumnSta
         return columns;
 }
 
+// The mask comes last because its branch stops ptxas from moving a later wait ahead of the exponentials.
 template <int COLUMNS, typename Statistics>
-__device__ void to_probabilities(Fragment<COLUMNS> &scores, const Statistics &statistics, float scale_log2) {
+__device__ void to_probabilities(Fragment<COLUMNS> &scores, const Statistics &statistics, float scale_log2,
+                                 const Mask &mask, int first_row) {
     scores.for_each([&](float &score, int half, int column) {
         score = fast_exp2(fmaf(score, scale_log2, -statistics.log_sum(half, column)));
     });
+    apply_mask(scores, mask, first_row, 0);
 }
 
 // Turns the gradient of the probabilities into that of the scaled scores.

@@ -114,7 +114,7 @@ __device__ void add_weighted_rows(Fragment<COLUMNS> *sums, const Fragment<STEP_R
             read_square<SquareUse::RIGHT>(right, other, row, column);
 #pragma unroll
             for (int f = 0; f < COUNT; f++)
-                multiply_squares<Element>(sums[f], column, left[f].pairs[row / 16], right);
+                multiply_squares<Element>(sums[f], column, left[f].squares[row / 16].words, right);
         }
 }
 

@@ -1,0 +1,102 @@
+// Matrix products by a warpgroup (wgmma, sm_90a): four warps with a fragment each, so 64 rows in all.
+// A product runs in the background, and its registers are out of bounds until `await` has named them.
+#ifndef QLC_KERNELS_CUDA_ATTENTION_GROUP_PRODUCTS_CUH
+#define QLC_KERNELS_CUDA_ATTENTION_GROUP_PRODUCTS_CUH
+
+#include "kernels/cuda/attention/shared_tile.cuh"
+
+namespace attention {
+
+// A matrix descriptor counts in 16 bytes. Its high word has the distance between groups of 8 rows and the
+// 128-byte swizzle; its low word has the address and the distance between panels.
+template <int ROWS, int WIDTH>
+__device__ uint64_t describe(SharedTile<ROWS, WIDTH> tile, int row, int column) {
+    constexpr uint64_t HIGH = 8 * PANEL_ROW_BYTES / 16 | 1 << 30;
+    uint32_t low = tile.address / 16 + (tile.PANEL_BYTES / 16 << 16);
+    return HIGH << 32 | (low + (row * PANEL_ROW_BYTES + tile.offset(0, column)) / 16);
+}
+
+// Keeps the compiler from moving its own uses of the fragment across this point.
+template <int COLUMNS> __device__ void pin(Fragment<COLUMNS> &fragment) {
+    fragment.for_each([](float &value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+}
+
+template <typename Element, int COLUMNS> __device__ void pin(Weights<Element, COLUMNS> &weights) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; i++)
+        asm volatile("" : "+r"(weights.squares[i / 4].words[i % 4])::"memory");
+}
+
+// Waits until at most RUNNING products are left, the latest ones.
+template <int RUNNING, typename... Results> __device__ void await(Results &...results) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+    (pin(results), ...);
+}
+
+// clang-format off
+#define SUMS_8(i) "+f"(sums.values[i][0]), "+f"(sums.values[i][1]), "+f"(sums.values[i][2]), "+f"(sums.values[i][3])
+#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 1), SUMS_8(i + 2), SUMS_8(i + 3)
+#define SUMS_64 SUMS_32(0), SUMS_32(4)
+#define SUMS_128 SUMS_64, SUMS_32(8), SUMS_32(12)
+#define NAMES_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA_OF(type, columns, operands, ...) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
+                 " {" NAMES_##columns "}, " operands ";" : SUMS_##columns : __VA_ARGS__)
+#define WGMMA(...) \
+    do { \
+        if constexpr (IS_BF16<Element>) WGMMA_OF("bf16", __VA_ARGS__); \
+        else WGMMA_OF("f16", __VA_ARGS__); \
+    } while (0)
+// clang-format on
+
+// The operands that follow the matrices: whether to add to the sums, two signs, and the transposes.
+template <typename Element, bool ADD, int COLUMNS>
+__device__ void multiply_transposed(Fragment<COLUMNS> &sums, uint64_t left, uint64_t right) {
+    if constexpr (COLUMNS == 64)
+        WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"((int)ADD));
+    else
+        WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"((int)ADD));
+}
+
+template <typename Element, int COLUMNS>
+__device__ void multiply_add(Fragment<COLUMNS> &sums, const uint32_t (&left)[4], uint64_t right) {
+    if constexpr (COLUMNS == 64)
+        WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(left[0]), "r"(left[1]), "r"(left[2]),
+              "r"(left[3]), "l"(right));
+    else
+        WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(left[0]), "r"(left[1]), "r"(left[2]),
+              "r"(left[3]), "l"(right));
+}
+
+// Starts scores = own other^T, for the 64 rows of `own` from first_row on.
+template <typename Element, int TILE_ROWS, int STEP_ROWS, int WIDTH>
+__device__ void start_dot_rows(Fragment<STEP_ROWS> &scores, SharedTile<TILE_ROWS, WIDTH> own, int first_row,
+                               SharedTile<STEP_ROWS, WIDTH> other) {
+    own.address += first_row * PANEL_ROW_BYTES;
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    multiply_transposed<Element, false>(scores, describe(own, 0, 0), describe(other, 0, 0));
+#pragma unroll
+    for (int column = 16; column < WIDTH; column += 16)
+        multiply_transposed<Element, true>(scores, describe(own, 0, column), describe(other, 0, column));
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Starts sums += weights other.
+template <typename Element, int STEP_ROWS, int WIDTH>
+__device__ void start_adding_rows(Fragment<WIDTH> &sums, Weights<Element, STEP_ROWS> &weights,
+                                  SharedTile<STEP_ROWS, WIDTH> other) {
+    pin(sums);
+    pin(weights);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int row = 0; row < STEP_ROWS; row += 16)
+        multiply_add<Element>(sums, weights.squares[row / 16].words, describe(other, row, 0));
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+} // namespace attention
+
+#endif

@@ -1,0 +1,20 @@
+// Attention on Hopper's own instructions (sm_90a), for what the portable kernels take with heads up to 128.
+#ifndef QLC_KERNELS_CUDA_ATTENTION_HOPPER_CUH
+#define QLC_KERNELS_CUDA_ATTENTION_HOPPER_CUH
+
+#include "kernels/cuda/attention/problem.cuh"
+
+namespace attention {
+
+constexpr int HOPPER_HEAD_SIZE = 128;
+
+// Whether the card is a Hopper and this build has sm_90a code for it.
+bool hopper_available(const Launch &launch);
+
+// Rows must not overlap, which a stride of 0 makes them do.
+const char *hopper_forward(Problem &problem, const Launch &launch);
+const char *hopper_backward(Problem &problem, const Launch &launch);
+
+} // namespace attention
+
+#endif

@@ -1,0 +1,22 @@
+// The inputs as the copy engine (TMA) sees them: [rows, heads, head size], read in boxes of one head,
+// BOX_ROWS rows and one panel's columns. What lies past the head or the last row reads as zeros.
+#ifndef QLC_KERNELS_CUDA_ATTENTION_TENSOR_MAPS_CUH
+#define QLC_KERNELS_CUDA_ATTENTION_TENSOR_MAPS_CUH
+
+#include <cuda.h>
+
+#include "kernels/cuda/attention/problem.cuh"
+
+namespace attention {
+
+constexpr int BOX_ROWS = 64;
+
+struct TensorMaps {
+    CUtensorMap scored[SIDE_COUNT], weighed[SIDE_COUNT];
+};
+
+const char *make_tensor_maps(const Problem &problem, TensorMaps &maps);
+
+} // namespace attention
+
+#endif
