@@ -15,7 +15,7 @@ static int print(lua_State *lua) {
 }
 
 // notify(message): a line on standard error.
-static int notify(lua_State *lua) {
+static int notify_user(lua_State *lua) {
     error_print("qlc", luaL_checkstring(lua, 1));
     return 0;
 }
@@ -35,7 +35,7 @@ static int hash(lua_State *lua) {
 
 int native_open_system(lua_State *lua) {
     static const luaL_Reg functions[] = {
-        {"print", print}, {"notify", notify}, {"is_terminal", is_terminal}, {"hash", hash}, {NULL, NULL},
+        {"print", print}, {"notify", notify_user}, {"is_terminal", is_terminal}, {"hash", hash}, {NULL, NULL},
     };
     luaL_newlib(lua, functions);
     return 1;

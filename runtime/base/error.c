@@ -37,3 +37,12 @@ void error_print(const char *program, const char *message) {
     print_inert(stderr, message, strlen(message));
     fputc('\n', stderr);
 }
+
+void notify(const char *program, const char *format, ...) {
+    Error note;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(note.message, sizeof note.message, format, arguments);
+    va_end(arguments);
+    error_print(program, note.message);
+}

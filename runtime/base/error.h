@@ -27,7 +27,8 @@ void error_prepend(Error *error, const char *format, ...) __attribute__((format(
 // Prints text with every control character but newline and tab spelled out, so a terminal obeys none.
 void print_inert(FILE *stream, const char *text, size_t length);
 
-// Prints "program: message" and a newline to standard error.
+// Both print "program: message" and a newline to standard error.
 void error_print(const char *program, const char *message);
+void notify(const char *program, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 #endif

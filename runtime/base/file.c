@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 static bool fail_system(Error *error, const char *path) {
     return FAIL(error, "%s: %s", path, strerror(errno));
@@ -67,6 +68,22 @@ static void forget_draft(const char *draft_path) {
 void draft_unlink_all(void) {
     FOR_EACH (path, open_draft_paths)
         unlink(*path);
+}
+
+bool file_hash(const char *path, uint64_t *hash, Error *error) {
+    FILE *stream = fopen(path, "rb");
+    if (!stream)
+        return fail_system(error, path);
+    XXH3_state_t *state = XXH3_createState();
+    XXH3_64bits_reset(state);
+    char block[1 << 16];
+    for (size_t length; (length = fread(block, 1, sizeof block, stream));)
+        XXH3_64bits_update(state, block, length);
+    *hash = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    bool ok = !ferror(stream) || fail_system(error, path);
+    fclose(stream);
+    return ok;
 }
 
 bool draft_open(Draft *draft, const char *path, Error *error) {

@@ -14,6 +14,9 @@ bool file_read(const char *path, size_t limit_bytes, Bytes *contents, Error *err
 // Reads exactly `length` bytes at `offset` of an open file, which `path` names in messages.
 bool file_read_at(int descriptor, const char *path, void *to, size_t length, int64_t offset, Error *error);
 
+// Gives hash_bytes of the contents, without holding them in memory.
+bool file_hash(const char *path, uint64_t *hash, Error *error);
+
 // A file that appears at its path whole or not at all: write to `stream`, then commit or discard.
 typedef struct {
     FILE *stream;

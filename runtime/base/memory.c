@@ -20,7 +20,7 @@ char *text_copy(const char *text) {
     return checked(strdup(text));
 }
 
-static char *format_list(const char *format, va_list arguments) {
+char *text_format_list(const char *format, va_list arguments) {
     char *text;
     return checked(vasprintf(&text, format, arguments) < 0 ? NULL : text);
 }
@@ -28,7 +28,7 @@ static char *format_list(const char *format, va_list arguments) {
 char *text_format(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    char *text = format_list(format, arguments);
+    char *text = text_format_list(format, arguments);
     va_end(arguments);
     return text;
 }
@@ -51,7 +51,7 @@ void bytes_append(Bytes *bytes, const void *data, size_t length) {
 void bytes_format(Bytes *bytes, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    char *text = format_list(format, arguments);
+    char *text = text_format_list(format, arguments);
     va_end(arguments);
     bytes_append(bytes, text, strlen(text));
     free(text);

@@ -2,6 +2,7 @@
 #ifndef QLC_BASE_MEMORY_H
 #define QLC_BASE_MEMORY_H
 
+#include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -22,6 +23,7 @@ static inline int64_t round_up(int64_t value, int64_t unit) {
 __attribute__((returns_nonnull)) void *allocate(size_t count, size_t item_bytes);
 __attribute__((returns_nonnull)) char *text_copy(const char *text);
 __attribute__((returns_nonnull, format(printf, 1, 2))) char *text_format(const char *format, ...);
+__attribute__((returns_nonnull)) char *text_format_list(const char *format, va_list arguments);
 
 // A zeroed list is empty; free(list.items) releases it. Growing moves the items.
 #define LIST(type)                                                                                           \

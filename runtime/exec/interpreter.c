@@ -1,0 +1,105 @@
+#include "runtime/exec/interpreter.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "runtime/exec/verify.h"
+
+typedef struct {
+    Interpreter *interpreter;
+    const Batch *batch;
+    Metrics *metrics;
+    int64_t selected;
+} Execution;
+
+bool interpreter_open(Interpreter *interpreter, const Program *program, Machine *machine,
+                      const Sources *sources, Error *error) {
+    int32_t count = program_event_count(program);
+    *interpreter = (Interpreter){program, machine, sources, allocate(count, sizeof(Event *)), NULL};
+    for (int32_t i = 0; i < count; i++)
+        if (!succeeded(machine->backend->event_create(machine->device, false, &interpreter->events[i]),
+                       error))
+            return false;
+    return true;
+}
+
+void interpreter_close(Interpreter *interpreter) {
+    free(interpreter->events);
+    interpreter->events = NULL;
+}
+
+static void receive_float(void *to, const void *piece, int64_t bytes) {
+    memcpy(to, piece, bytes);
+}
+
+static bool report(Execution *execution, Stream stream, const report_args *args, Error *error) {
+    Metrics *metrics = execution->metrics;
+    float value = 0;
+    if (metrics->count == MAX_METRICS)
+        return FAIL(error, "a routine may report at most %d metrics", MAX_METRICS);
+    if (!machine_download(execution->interpreter->machine, stream, args->x, receive_float, &value, error))
+        return false;
+    metrics->items[metrics->count].name = args->name;
+    metrics->items[metrics->count++].value = args->root ? sqrtf(value) : value;
+    return true;
+}
+
+static bool issue(Execution *execution, const Instruction *instruction, const Arguments *args, Error *error) {
+    const Interpreter *interpreter = execution->interpreter;
+    Machine *machine = interpreter->machine;
+    const Backend *backend = machine->backend;
+    Stream stream = instruction->stream;
+    switch (instruction->op) {
+    case OP_load: {
+        const StoredTensor *stored = sources_find(interpreter->sources, &instruction->load, error);
+        return stored && machine_load(machine, stream, args->load.out, stored, error);
+    }
+    case OP_feed: {
+        const void *data = execution->batch->inputs->feeds[feed_named(args->feed.name)];
+        return machine_upload(machine, stream, args->feed.out, data, error);
+    }
+    case OP_report:
+        return report(execution, stream, &args->report, error);
+    case OP_record:
+        return succeeded(backend->record(machine->device, stream, interpreter->events[args->record.event]),
+                         error);
+    case OP_wait:
+        return succeeded(backend->stream_wait(machine->device, stream, interpreter->events[args->wait.event]),
+                         error);
+    default:
+        return succeeded(backend->launch(machine->device, stream, instruction->op, args), error);
+    }
+}
+
+static bool run_block(void *context, int32_t block, int64_t micro_batch, Error *error) {
+    Execution *execution = context;
+    const Interpreter *interpreter = execution->interpreter;
+    const Program *program = interpreter->program;
+    const Batch *batch = execution->batch;
+    if (micro_batch >= 0 && micro_batch != execution->selected) {
+        if (!batch->select(batch->context, micro_batch, error))
+            return false;
+        execution->selected = micro_batch;
+    }
+    Range range = program_block(program, block);
+    for (size_t i = range.first; i < range.end; i++) {
+        const Instruction *instruction = &program->instructions.items[i];
+        Arguments args;
+        instruction_bind(program, instruction, batch->inputs->counts, interpreter->machine->arenas, &args);
+        if (!succeeded(op_check(instruction->op, &args), error) ||
+            !issue(execution, instruction, &args, error))
+            return fail_at_instruction(program, instruction, error);
+        if (interpreter->profile &&
+            !profile_mark(interpreter->profile, instruction, &args, batch->inputs->keys_per_query, error))
+            return false;
+    }
+    return true;
+}
+
+bool interpreter_run(Interpreter *interpreter, Routine routine, const Batch *batch, Metrics *metrics,
+                     Error *error) {
+    Execution execution = {interpreter, batch, metrics, .selected = -1};
+    metrics->count = 0;
+    return program_walk(interpreter->program, routine, batch->micro_batches, run_block, &execution, error) &&
+           succeeded(interpreter->machine->backend->finish(interpreter->machine->device), error);
+}

@@ -1,0 +1,17 @@
+// A finished profile as a table for people and as a trace for Perfetto.
+#ifndef QLC_EXEC_PROFILE_REPORT_H
+#define QLC_EXEC_PROFILE_REPORT_H
+
+#include "runtime/exec/profile.h"
+
+typedef struct {
+    double flops_per_s, bytes_per_s;
+} Rates;
+
+// A line for each op and shape, slowest first, with the least time that `rates` allow; then totals by kind.
+void profile_print(const Profile *profile, Rates rates, FILE *stream);
+
+// Chrome's trace-event JSON, with a track for each stream.
+bool profile_write_trace(const Profile *profile, const Program *program, const char *path, Error *error);
+
+#endif

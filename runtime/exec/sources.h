@@ -1,0 +1,25 @@
+// The tensor files that `load` instructions name: the model's, and saved adapters'.
+#ifndef QLC_EXEC_SOURCES_H
+#define QLC_EXEC_SOURCES_H
+
+#include "runtime/format/program.h"
+#include "runtime/format/safetensors.h"
+
+typedef struct {
+    char *name;
+    TensorStore store;
+} Source;
+
+typedef LIST(Source) Sources;
+
+// An empty store under that name, for the caller to open.
+TensorStore *sources_add(Sources *sources, const char *name);
+void sources_close(Sources *sources);
+
+// The tensor that a load reads, or NULL and what is wrong.
+const StoredTensor *sources_find(const Sources *sources, const load_fields *load, Error *error);
+
+// Finds every load's tensor, so that a missing one shows before anything is allocated.
+bool sources_check(const Sources *sources, const Program *program, Error *error);
+
+#endif

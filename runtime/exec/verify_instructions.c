@@ -1,0 +1,97 @@
+#include <string.h>
+
+#include "runtime/exec/verify.h"
+#include "runtime/format/feeds.h"
+
+bool fail_at_instruction(const Program *program, const Instruction *instruction, Error *error) {
+    return FAIL_AT(error, "instruction %td (%s%s%s)", instruction - program->instructions.items,
+                   OPS[instruction->op].name, *instruction->module ? " of " : "", instruction->module);
+}
+
+static const char *check_view(const Program *program, View view) {
+    const Buffer *buffer = &program->buffers.items[view.buffer];
+    int64_t elements = buffer->rows * buffer->columns;
+    if (view.rows < 1 || view.columns < 1)
+        return "is empty";
+    if ((view.stride && view.rows - 1 > elements / view.stride) || view_end(view) > elements)
+        return "reaches outside its buffer";
+    if (view.count == COUNT_FIXED ? view.first_row != 0
+                                  : view.first_row + view.rows > program->capacity[view.count])
+        return "has more rows than the plan's capacity";
+    return NULL;
+}
+
+static bool check_operands(const Program *program, const Instruction *instruction, Error *error) {
+    FOR_EACH_OPERAND (view, role, instruction) {
+        const char *mistake = check_view(program, *view);
+        if (mistake)
+            return FAIL(error, "%s %s", role->name, mistake);
+        if (OPS[instruction->op].has_kernel && program->buffers.items[view->buffer].space != SPACE_DEVICE)
+            return FAIL(error, "%s is not on the device", role->name);
+    }
+    FOR_EACH_OPERAND (view, role, instruction)
+        FOR_EACH_OPERAND (other, other_role, instruction) {
+            bool in_place =
+                role->over && strcmp(role->over, other_role->name) == 0 && views_equal(*view, *other);
+            if (role->written && view != other && !in_place && views_overlap(*view, *other))
+                return FAIL(error, "%s overlaps %s", role->name, other_role->name);
+        }
+    return true;
+}
+
+static const char *check_feed(const Program *program, const feed_fields *feed) {
+    Feed kind = feed_named(feed->name);
+    if (kind == FEED_KINDS)
+        return "this version has no such input";
+    const FeedInfo *info = &FEEDS[kind];
+    int64_t rows = info->count == COUNT_FIXED ? 1 : program->capacity[info->count];
+    bool fits = feed->out.count == info->count && feed->out.rows == rows &&
+                feed->out.columns == info->columns &&
+                program->buffers.items[feed->out.buffer].dtype == info->dtype;
+    return fits ? NULL : "out does not have the input's shape";
+}
+
+static const char *check_runtime_op(const Program *program, const Instruction *instruction) {
+    if (instruction->op == OP_record || instruction->op == OP_wait)
+        return instruction->record.event < MAX_EVENTS ? NULL : "there are too many events";
+    FOR_EACH_OPERAND (view, role, instruction)
+        if (!view_is_dense(*view) || program->buffers.items[view->buffer].space != SPACE_DEVICE)
+            return "its operand must be on the device, with no gaps between rows";
+    return instruction->op == OP_feed ? check_feed(program, &instruction->feed) : NULL;
+}
+
+bool verify_instruction(const Program *program, const Instruction *instruction, Error *error) {
+    if (!check_operands(program, instruction, error))
+        return false;
+    // Counts that all differ expose an operand that follows the wrong one.
+    static const int64_t DISTINCT[COUNT_KINDS] = {0, 7, 5, 3, 2};
+    const int64_t *trials[] = {program->capacity, DISTINCT};
+    const char *mistake = OPS[instruction->op].has_kernel ? NULL : check_runtime_op(program, instruction);
+    for (size_t i = 0; i < COUNT_OF(trials) && !mistake; i++) {
+        Arguments args;
+        instruction_bind(program, instruction, trials[i], NULL, &args);
+        mistake = op_check(instruction->op, &args);
+    }
+    return !mistake || FAIL(error, "%s", mistake);
+}
+
+bool verify_instructions(const Program *program, Error *error) {
+    int32_t block = 0;
+    FOR_EACH (instruction, program->instructions) {
+        bool ok = instruction->block >= block ? verify_instruction(program, instruction, error)
+                                              : FAIL(error, "it is outside its block");
+        if (!ok)
+            return fail_at_instruction(program, instruction, error);
+        block = instruction->block;
+    }
+    FOR_EACH (binding, program->bindings) {
+        const Buffer *buffer = &program->buffers.items[binding->view.buffer];
+        const char *mistake = check_view(program, binding->view);
+        if (!mistake && *binding->file &&
+            !(buffer->lasting && buffer->space == SPACE_DEVICE && view_is_dense(binding->view)))
+            mistake = "cannot be saved from where it is";
+        if (mistake)
+            return FAIL(error, "tensor %s %s", binding->name, mistake);
+    }
+    return true;
+}

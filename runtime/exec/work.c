@@ -1,0 +1,50 @@
+#include "runtime/exec/work.h"
+
+const char *const WORK_NAMES[WORK_KINDS] = {"matmul", "attention", "other"};
+
+static double elements(Tensor tensor) {
+    return (double)tensor.rows * (double)tensor.columns;
+}
+
+static double attention_flops(Tensor queries, int64_t window, double keys_per_query, int products) {
+    double keys = window > 0 && window < keys_per_query ? (double)window : keys_per_query;
+    return 2.0 * products * elements(queries) * keys;
+}
+
+Work op_work(Op op, const Arguments *args, double keys_per_query) {
+    Work work = {WORK_MATMUL, 0, 0};
+    for (int i = 0; i < OPS[op].operand_count; i++) {
+        const OperandInfo *role = &OPS[op].operands[i];
+        Tensor tensor = args->operands[i];
+        if (op == OP_gather_rows && i == 0)
+            tensor.rows = args->gather_rows.out.rows;
+        if (!role->scratch)
+            work.bytes += (role->read + role->written) * elements(tensor) * dtype_bytes(tensor.dtype);
+    }
+    switch (op) {
+    case OP_matmul:
+        work.flops = 2 * elements(args->matmul.a) * args->matmul.out.columns;
+        break;
+    case OP_dropout_matmul:
+        work.flops = 2 * elements(args->dropout_matmul.w) * args->dropout_matmul.x.rows;
+        break;
+    case OP_dropout_matmul_dx:
+        work.flops = 2 * elements(args->dropout_matmul_dx.w) * args->dropout_matmul_dx.dx.rows;
+        break;
+    case OP_dropout_matmul_dw:
+        work.flops = 2 * elements(args->dropout_matmul_dw.dw) * args->dropout_matmul_dw.x.rows;
+        break;
+    case OP_attention:
+        work.kind = WORK_ATTENTION;
+        work.flops = attention_flops(args->attention.q, args->attention.window, keys_per_query, 2);
+        break;
+    case OP_attention_backward:
+        work.kind = WORK_ATTENTION;
+        work.flops =
+            attention_flops(args->attention_backward.q, args->attention_backward.window, keys_per_query, 5);
+        break;
+    default:
+        work.kind = WORK_OTHER;
+    }
+    return work;
+}

@@ -1,0 +1,24 @@
+#include "runtime/format/feeds.h"
+
+#include <string.h>
+
+const FeedInfo FEEDS[FEED_KINDS] = {
+    [FEED_TOKENS] = {"tokens", DTYPE_I32, COUNT_TOKENS, 1},
+    [FEED_POSITIONS] = {"positions", DTYPE_I32, COUNT_TOKENS, 1},
+    [FEED_DROPOUT_KEYS] = {"dropout_keys", DTYPE_I32, COUNT_TOKENS, 2},
+    [FEED_SEGMENTS] = {"segments", DTYPE_I32, COUNT_SEGMENTS, SEGMENT_COLUMNS},
+    [FEED_TARGET_ROWS] = {"target_rows", DTYPE_I32, COUNT_TARGETS, 1},
+    [FEED_TARGET_TOKENS] = {"target_tokens", DTYPE_I32, COUNT_TARGETS, 1},
+    [FEED_TARGET_EXAMPLES] = {"target_examples", DTYPE_I32, COUNT_TARGETS, 1},
+    [FEED_TARGET_GROUPS] = {"target_groups", DTYPE_I32, COUNT_TARGETS, 1},
+    [FEED_STEP_TARGETS] = {"step_targets", DTYPE_F32, COUNT_FIXED, 1},
+    [FEED_STEP_EXAMPLES] = {"step_examples", DTYPE_F32, COUNT_FIXED, 1},
+    [FEED_SCHEDULE] = {"schedule", DTYPE_F32, COUNT_FIXED, 3},
+};
+
+Feed feed_named(const char *name) {
+    Feed feed = 0;
+    while (feed < FEED_KINDS && strcmp(FEEDS[feed].name, name) != 0)
+        feed++;
+    return feed;
+}

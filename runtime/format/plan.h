@@ -1,0 +1,20 @@
+// The plan file: a signature, a version, and checksummed zstd sections. docs/formats.md has the layout.
+#ifndef QLC_FORMAT_PLAN_H
+#define QLC_FORMAT_PLAN_H
+
+#include "runtime/base/json.h"
+#include "runtime/format/program.h"
+
+typedef struct {
+    json_object *manifest; // the resolved recipe, the inputs' hashes and the settings of the run
+    Program program;
+} Plan;
+
+bool plan_has_signature(const char *path);
+void plan_encode(json_object *manifest, const Program *program, Bytes *file);
+
+// Reads and decodes, but does not verify the program. The caller frees the plan whatever the result.
+bool plan_read(const char *path, Plan *plan, Error *error);
+void plan_free(Plan *plan);
+
+#endif

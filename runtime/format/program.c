@@ -1,0 +1,123 @@
+#include "runtime/format/program.h"
+
+#include <stdarg.h>
+#include <string.h>
+
+const char *const COUNT_NAMES[COUNT_KINDS] = {"fixed", "tokens", "targets", "segments", "examples"};
+const char *const USE_NAMES[USE_KINDS] = {"weights", "adapters", "optimizer", "activations", "scratch"};
+const char *const STREAM_NAMES[STREAM_COUNT] = {"compute", "upload", "download"};
+const char *const SPACE_NAMES[SPACE_COUNT] = {"device", "pinned"};
+const char *const ROUTINE_NAMES[ROUTINE_COUNT] = {"load", "step", "evaluate"};
+
+void program_free(Program *program) {
+    FOR_EACH (memory, program->owned)
+        free(*memory);
+    free(program->owned.items);
+    free(program->buffers.items);
+    free(program->blocks.items);
+    free(program->instructions.items);
+    free(program->calls.items);
+    free(program->bindings.items);
+    *program = (Program){0};
+}
+
+const char *program_text(Program *program, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text = text_format_list(format, arguments);
+    va_end(arguments);
+    LIST_PUSH(program->owned, text);
+    return text;
+}
+
+const Numbers *program_numbers(Program *program, const void *values, int64_t count) {
+    Numbers *numbers = allocate(1, sizeof *numbers + count * sizeof(double));
+    *numbers = (Numbers){count, (const double *)(numbers + 1)};
+    if (count)
+        memcpy(numbers + 1, values, count * sizeof(double));
+    LIST_PUSH(program->owned, numbers);
+    return numbers;
+}
+
+static size_t first_in_block(const Program *program, int32_t block) {
+    size_t low = 0, high = program->instructions.count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (program->instructions.items[middle].block < block)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+Range program_block(const Program *program, int32_t block) {
+    return (Range){first_in_block(program, block), first_in_block(program, block + 1)};
+}
+
+int32_t program_event_count(const Program *program) {
+    int64_t count = 0;
+    FOR_EACH (instruction, program->instructions)
+        if (instruction->op == OP_record || instruction->op == OP_wait)
+            count = MAX(count, instruction->record.event + 1);
+    return (int32_t)count;
+}
+
+bool program_walk(const Program *program, Routine routine, int64_t micro_batches, BlockVisitor *visit,
+                  void *context, Error *error) {
+    int64_t ticks[PHASE_COUNT] = {1, 0, 1};
+    FOR_EACH (call, program->calls)
+        if (call->routine == routine && call->phase == PHASE_LOOP)
+            ticks[PHASE_LOOP] = MAX(ticks[PHASE_LOOP], micro_batches + call->lag);
+    for (Phase phase = 0; phase < PHASE_COUNT; phase++)
+        for (int64_t tick = 0; tick < ticks[phase]; tick++)
+            FOR_EACH (call, program->calls) {
+                int64_t micro_batch = phase == PHASE_LOOP ? tick - call->lag : -1;
+                bool exists = phase != PHASE_LOOP || (micro_batch >= 0 && micro_batch < micro_batches);
+                if (call->routine == routine && call->phase == phase && exists &&
+                    !visit(context, call->block, micro_batch, error))
+                    return false;
+            }
+    return true;
+}
+
+bool views_equal(View a, View b) {
+    return a.buffer == b.buffer && a.count == b.count && a.offset == b.offset && a.rows == b.rows &&
+           a.columns == b.columns && a.stride == b.stride && a.first_row == b.first_row;
+}
+
+bool views_overlap(View a, View b) {
+    if (a.buffer != b.buffer || view_end(a) <= b.offset || view_end(b) <= a.offset)
+        return false;
+    if (a.stride != b.stride || a.stride == 0)
+        return true;
+    int64_t b_column = ((b.offset - a.offset) % a.stride + a.stride) % a.stride; // with a's first as 0
+    return b_column < a.columns || b_column + b.columns > a.stride;
+}
+
+Attribute *instruction_attributes(const Instruction *instruction) {
+    const char *operands = (const char *)instruction + offsetof(Instruction, operands);
+    return (Attribute *)(operands + OPS[instruction->op].operand_count * sizeof(View));
+}
+
+Tensor view_bind(const Program *program, View view, const int64_t counts[COUNT_KINDS],
+                 char *const arenas[SPACE_COUNT]) {
+    if (!view.buffer)
+        return (Tensor){0};
+    const Buffer *buffer = &program->buffers.items[view.buffer];
+    Tensor tensor = {NULL, view.rows, view.columns, view.stride, buffer->dtype};
+    if (view.count != COUNT_FIXED)
+        tensor.rows = MAX(0, MIN(view.rows, counts[view.count] - view.first_row));
+    if (arenas)
+        tensor.data = arenas[buffer->space] + buffer->offset_bytes + view.offset * dtype_bytes(buffer->dtype);
+    return tensor;
+}
+
+void instruction_bind(const Program *program, const Instruction *instruction,
+                      const int64_t counts[COUNT_KINDS], char *const arenas[SPACE_COUNT], Arguments *args) {
+    const OpInfo *info = &OPS[instruction->op];
+    for (int i = 0; i < info->operand_count; i++)
+        args->operands[i] = view_bind(program, instruction->operands[i], counts, arenas);
+    memcpy(op_attributes(instruction->op, args), instruction_attributes(instruction),
+           info->attribute_count * sizeof(Attribute));
+}

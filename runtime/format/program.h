@@ -1,0 +1,141 @@
+// What one device runs: buffers with their places in the arenas, instructions in named blocks, and routines
+// that call the blocks. The compiler rewrites this same structure, so one printer and one checker serve both.
+#ifndef QLC_FORMAT_PROGRAM_H
+#define QLC_FORMAT_PROGRAM_H
+
+#include "kernels/backend.h"
+#include "runtime/base/error.h"
+#include "runtime/base/memory.h"
+
+enum { BUFFER_ALIGNMENT = 256, MIN_STAGING_BYTES = 1 << 16, NO_LAYER = -1, MAX_EVENTS = 1 << 16 };
+
+// The row counts that change from one micro-batch to the next. The host knows them before it launches.
+typedef enum { COUNT_FIXED, COUNT_TOKENS, COUNT_TARGETS, COUNT_SEGMENTS, COUNT_EXAMPLES, COUNT_KINDS } Count;
+
+typedef enum { USE_WEIGHTS, USE_ADAPTERS, USE_OPTIMIZER, USE_ACTIVATIONS, USE_SCRATCH, USE_KINDS } BufferUse;
+
+extern const char *const COUNT_NAMES[COUNT_KINDS], *const USE_NAMES[USE_KINDS];
+extern const char *const STREAM_NAMES[STREAM_COUNT], *const SPACE_NAMES[SPACE_COUNT];
+
+typedef struct {
+    Dtype dtype;
+    Space space;
+    BufferUse use;
+    bool lasting; // keeps its contents for the whole run; the others are written anew in each pass
+    int64_t rows, columns;
+    int64_t offset_bytes;
+} Buffer;
+
+// A matrix inside a buffer, in elements. Buffer 0 marks an absent operand.
+// With a count, `rows` is the most it can have: it covers rows first_row and up of that count.
+typedef struct {
+    int32_t buffer;
+    Count count;
+    int64_t offset, rows, columns, stride, first_row;
+} View;
+
+// matmul_fields, rmsnorm_fields and so on.
+#define OPERAND_TYPE View
+#define FIELDS_NAME(op) op##_fields
+#include "kernels/fields.h"
+
+typedef struct {
+    Op op;
+    Stream stream;
+    int32_t block, layer;
+    const char *module; // the path of the model's module that it serves, or ""
+    union {
+        View operands[MAX_OPERANDS];
+#define OP(name, ...) name##_fields name;
+#define RUNTIME_OP OP
+#include "kernels/ops.def"
+#undef OP
+#undef RUNTIME_OP
+    };
+} Instruction;
+
+typedef LIST(Instruction) Instructions;
+
+// A routine runs its BEFORE calls, then ticks, then its AFTER calls. At tick t each LOOP call runs its
+// block on micro-batch t - lag, if there is one.
+typedef enum { PHASE_BEFORE, PHASE_LOOP, PHASE_AFTER, PHASE_COUNT } Phase;
+typedef enum { ROUTINE_LOAD, ROUTINE_STEP, ROUTINE_EVALUATE, ROUTINE_COUNT } Routine;
+
+extern const char *const ROUTINE_NAMES[ROUTINE_COUNT];
+
+typedef struct {
+    Routine routine;
+    Phase phase;
+    int32_t block, lag;
+} Call;
+
+#define ADAPTER_TENSORS_FILE "adapter_model.safetensors" // in a folder named after the adapter
+#define OPTIMIZER_FILE "optimizer.safetensors"
+
+// A named tensor. A checkpoint holds it under that name in `file`, unless `file` is "".
+typedef struct {
+    const char *name, *file;
+    View view;
+} Binding;
+
+typedef struct {
+    int64_t capacity[COUNT_KINDS];
+    int64_t arena_bytes[SPACE_COUNT];
+    int32_t staging; // the pinned buffer through which load, feed, report and checkpoints move data
+    LIST(Buffer) buffers;
+    LIST(const char *) blocks;
+    Instructions instructions; // in order of block
+    LIST(Call) calls;
+    LIST(Binding) bindings;
+    LIST(void *) owned;
+} Program;
+
+void program_free(Program *program);
+
+// Copies that last as long as the program. `values` are doubles, aligned or not.
+const char *program_text(Program *program, const char *format, ...) __attribute__((format(printf, 2, 3)));
+const Numbers *program_numbers(Program *program, const void *values, int64_t count);
+
+typedef struct {
+    size_t first, end;
+} Range;
+
+Range program_block(const Program *program, int32_t block);
+int32_t program_event_count(const Program *program);
+
+// Calls `visit` for each block that a routine runs, in order; `micro_batch` is -1 outside the loop.
+typedef bool BlockVisitor(void *context, int32_t block, int64_t micro_batch, Error *error);
+bool program_walk(const Program *program, Routine routine, int64_t micro_batches, BlockVisitor *visit,
+                  void *context, Error *error);
+
+static inline int64_t buffer_bytes(const Buffer *buffer) {
+    return round_up(buffer->rows * buffer->columns * dtype_bytes(buffer->dtype), BUFFER_ALIGNMENT);
+}
+
+static inline int64_t view_end(View view) {
+    return view.offset + (view.rows - 1) * view.stride + view.columns;
+}
+
+static inline bool view_is_dense(View view) {
+    return view.rows == 1 || view.stride == view.columns;
+}
+
+bool views_equal(View a, View b);
+bool views_overlap(View a, View b); // exact for views of one stride; otherwise it errs toward true
+
+Attribute *instruction_attributes(const Instruction *instruction);
+
+// The instruction's arguments for the given counts. With no `arenas`, their data is NULL.
+void instruction_bind(const Program *program, const Instruction *instruction,
+                      const int64_t counts[COUNT_KINDS], char *const arenas[SPACE_COUNT], Arguments *args);
+Tensor view_bind(const Program *program, View view, const int64_t counts[COUNT_KINDS],
+                 char *const arenas[SPACE_COUNT]);
+
+// Iterates over the operands that are present: `view` points at each, and `role` at its OperandInfo.
+#define FOR_EACH_OPERAND(view, role, instruction)                                                            \
+    for (const OperandInfo *role = OPS[(instruction)->op].operands; role->name; role++)                      \
+        for (__typeof__(&(instruction)->operands[0]) view =                                                  \
+                 &(instruction)->operands[role - OPS[(instruction)->op].operands];                           \
+             view && view->buffer; view = NULL)
+
+#endif

@@ -1,0 +1,221 @@
+#include "runtime/format/safetensors.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "kernels/cpu/span.h"
+#include "runtime/base/file.h"
+#include "runtime/base/json.h"
+
+enum { MAX_HEADER_BYTES = 100000000, CONVERSION_BLOCK = 1 << 14 };
+
+static const char *const STORED_DTYPES[DTYPE_COUNT] = {"F32", "BF16", "F16", "I32", "U8"};
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const StoredTensor *)a)->name, ((const StoredTensor *)b)->name);
+}
+
+// The integers of an array, or -1 where there is something else.
+static int64_t integer_at(json_object *array, size_t index) {
+    json_object *item = array ? json_object_array_get_idx(array, index) : NULL;
+    return json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : -1;
+}
+
+static bool parse_entry(json_object *entry, int64_t data_bytes, StoredTensor *tensor, Error *error) {
+    json_object *shape = json_member(entry, "shape", json_type_array);
+    json_object *offsets = json_member(entry, "data_offsets", json_type_array);
+    int64_t begin = integer_at(offsets, 0), end = integer_at(offsets, 1), elements = 1;
+    bool valid = shape && begin >= 0 && end >= begin;
+    tensor->rows = tensor->columns = 1;
+    for (size_t i = 0; valid && i < json_object_array_length(shape); i++) {
+        tensor->rows = elements;
+        tensor->columns = integer_at(shape, i);
+        valid = tensor->columns >= 0 && !__builtin_mul_overflow(elements, tensor->columns, &elements);
+    }
+    tensor->dtype = 0;
+    while (tensor->dtype < DTYPE_COUNT &&
+           strcmp(STORED_DTYPES[tensor->dtype], json_text(entry, "dtype", "")) != 0)
+        tensor->dtype++;
+    if (!valid || (tensor->dtype < DTYPE_COUNT && (end - begin) / dtype_bytes(tensor->dtype) != elements))
+        return FAIL(error, "its shape and offsets do not agree");
+    tensor->offset_bytes += begin;
+    return end <= data_bytes || FAIL(error, "the file is cut short; fetch or copy it again");
+}
+
+static bool read_header(const StoredFile *file, json_object **header, int64_t *data_start,
+                        int64_t *data_bytes, Error *error) {
+    uint64_t length = 0;
+    int64_t file_bytes = lseek(file->descriptor, 0, SEEK_END);
+    if (!file_read_at(file->descriptor, file->path, &length, sizeof length, 0, error))
+        return false;
+    if (length > MAX_HEADER_BYTES)
+        return FAIL(error, "%s: not a safetensors file (is it a Git LFS pointer?)", file->path);
+    *data_start = (int64_t)(sizeof length + length);
+    *data_bytes = file_bytes - *data_start;
+    char *text = allocate(length, 1);
+    bool ok = file_read_at(file->descriptor, file->path, text, length, sizeof length, error) &&
+              (json_parse(text, length, header, error) || FAIL_AT(error, "%s: header", file->path));
+    free(text);
+    return ok && (json_object_is_type(*header, json_type_object) ||
+                  FAIL(error, "%s: its header is not a JSON object", file->path));
+}
+
+static bool add_tensors(TensorStore *store, StoredFile file, json_object *header, int64_t data_start,
+                        int64_t data_bytes, Error *error) {
+    json_object_object_foreach (header, name, entry) {
+        StoredTensor tensor = {.path = file.path, .descriptor = file.descriptor, .offset_bytes = data_start};
+        if (strcmp(name, "__metadata__") == 0)
+            continue;
+        if (!parse_entry(entry, data_bytes, &tensor, error))
+            return FAIL_AT(error, "%s: tensor %s", file.path, name);
+        tensor.name = text_copy(name);
+        LIST_PUSH(store->tensors, tensor);
+    }
+    if (store->tensors.count)
+        qsort(store->tensors.items, store->tensors.count, sizeof(StoredTensor), compare_names);
+    return true;
+}
+
+static bool add_file(TensorStore *store, const char *path, Error *error) {
+    FOR_EACH (file, store->files)
+        if (strcmp(file->path, path) == 0)
+            return true;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return FAIL(error, "%s: %s", path, strerror(errno));
+    StoredFile file = {text_copy(path), descriptor};
+    LIST_PUSH(store->files, file);
+    json_object *header = NULL;
+    int64_t data_start = 0, data_bytes = 0;
+    bool ok = read_header(&file, &header, &data_start, &data_bytes, error) &&
+              add_tensors(store, file, header, data_start, data_bytes, error);
+    json_object_put(header);
+    return ok;
+}
+
+bool store_open_file(TensorStore *store, const char *path, Error *error) {
+    store->origin = text_copy(path);
+    return add_file(store, path, error);
+}
+
+static bool add_shards(TensorStore *store, const char *index_path, json_object *index, Error *error) {
+    json_object *shards = json_member(index, "weight_map", json_type_object);
+    if (!shards)
+        return FAIL(error, "%s: it has no weight_map", index_path);
+    json_object_object_foreach (shards, name, shard) {
+        (void)shard;
+        char *path = path_join(store->origin, json_text(shards, name, ""));
+        bool ok = file_exists(path) ? add_file(store, path, error)
+                                    : FAIL(error, "%s: this shard is missing; %s lists it", path, index_path);
+        free(path);
+        if (!ok)
+            return false;
+    }
+    return true;
+}
+
+bool store_open_model(TensorStore *store, const char *folder, Error *error) {
+    char *single = path_join(folder, "model.safetensors");
+    char *index_path = path_join(folder, "model.safetensors.index.json");
+    json_object *index = NULL;
+    bool ok;
+    store->origin = text_copy(folder);
+    if (file_exists(single))
+        ok = add_file(store, single, error);
+    else if (file_exists(index_path))
+        ok = json_read_object(index_path, &index, error) && add_shards(store, index_path, index, error);
+    else
+        ok = FAIL(error, "%s: no model.safetensors or model.safetensors.index.json there", folder);
+    json_object_put(index);
+    free(single);
+    free(index_path);
+    return ok;
+}
+
+void store_close(TensorStore *store) {
+    FOR_EACH (file, store->files) {
+        close(file->descriptor);
+        free(file->path);
+    }
+    FOR_EACH (tensor, store->tensors)
+        free(tensor->name);
+    free(store->files.items);
+    free(store->tensors.items);
+    free(store->origin);
+    *store = (TensorStore){0};
+}
+
+const StoredTensor *store_find(const TensorStore *store, const char *name, int64_t rows, int64_t columns,
+                               Error *error) {
+    if (!store->tensors.count) {
+        error_set(error, "%s: it holds no tensors", store->origin);
+        return NULL;
+    }
+    const StoredTensor key = {.name = (char *)name};
+    const StoredTensor *found =
+        bsearch(&key, store->tensors.items, store->tensors.count, sizeof key, compare_names);
+    if (!found)
+        error_set(error, "%s: no tensor is named %s; the names there look like %s", store->origin, name,
+                  store->tensors.items[store->tensors.count / 2].name);
+    else if (!dtype_is_float(found->dtype))
+        error_set(error, "%s: tensor %s is not in F32, BF16 or F16", found->path, name);
+    else if (found->rows != rows || found->columns != columns)
+        error_set(error,
+                  "%s: tensor %s is %" PRId64 " x %" PRId64 ", but the plan needs %" PRId64 " x %" PRId64,
+                  found->path, name, found->rows, found->columns, rows, columns);
+    else
+        return found;
+    return NULL;
+}
+
+bool stored_read(const StoredTensor *tensor, int64_t first, int64_t count, Dtype dtype, void *to,
+                 Error *error) {
+    int64_t stored_bytes = dtype_bytes(tensor->dtype), offset = tensor->offset_bytes + first * stored_bytes;
+    if (dtype == tensor->dtype)
+        return file_read_at(tensor->descriptor, tensor->path, to, count * stored_bytes, offset, error);
+    for (int64_t done = 0; done < count; done += CONVERSION_BLOCK) {
+        float raw[CONVERSION_BLOCK];
+        int64_t length = MIN(CONVERSION_BLOCK, count - done);
+        if (!file_read_at(tensor->descriptor, tensor->path, raw, length * stored_bytes,
+                          offset + done * stored_bytes, error))
+            return false;
+        const Tensor source = {raw, 1, length, length, tensor->dtype};
+        const Tensor target = {(char *)to + done * dtype_bytes(dtype), 1, length, length, dtype};
+        for (int64_t number = 0; number < span_count(&source); number++) {
+            float wide[SPAN];
+            Span span = span_numbered(&source, number);
+            span_load(&source, span, span_target(&target, span, wide));
+            span_write(&target, span, span_target(&target, span, wide));
+        }
+    }
+    return true;
+}
+
+static json_object *pair_of(int64_t first, int64_t second) {
+    json_object *pair = json_object_new_array();
+    json_object_array_add(pair, json_object_new_int64(first));
+    json_object_array_add(pair, json_object_new_int64(second));
+    return pair;
+}
+
+void safetensors_write_header(FILE *stream, const StoredTensor *tensors, size_t count) {
+    json_object *header = json_tokener_parse("{\"__metadata__\": {\"format\": \"pt\"}}");
+    int64_t begin = 0;
+    for (const StoredTensor *tensor = tensors; tensor < tensors + count; tensor++) {
+        json_object *entry = json_object_new_object();
+        int64_t end = begin + tensor->rows * tensor->columns * dtype_bytes(tensor->dtype);
+        json_object_object_add(entry, "dtype", json_object_new_string(STORED_DTYPES[tensor->dtype]));
+        json_object_object_add(entry, "shape", pair_of(tensor->rows, tensor->columns));
+        json_object_object_add(entry, "data_offsets", pair_of(begin, end));
+        json_object_object_add(header, tensor->name, entry);
+        begin = end;
+    }
+    const char *text = json_print(header, false);
+    uint64_t padded = (uint64_t)round_up((int64_t)strlen(text), sizeof padded);
+    fwrite(&padded, sizeof padded, 1, stream);
+    fprintf(stream, "%-*s", (int)padded, text);
+    json_object_put(header);
+}

@@ -1,0 +1,46 @@
+// safetensors files: finding tensors in one file or in a model's shards, and writing a header.
+#ifndef QLC_FORMAT_SAFETENSORS_H
+#define QLC_FORMAT_SAFETENSORS_H
+
+#include "kernels/ops.h"
+#include "runtime/base/error.h"
+#include "runtime/base/memory.h"
+
+// Where a tensor's bytes are. A vector has one row; more dimensions fold into the rows.
+typedef struct {
+    char *name;
+    const char *path;
+    int descriptor;
+    Dtype dtype; // DTYPE_COUNT for a type that we do not read
+    int64_t rows, columns, offset_bytes;
+} StoredTensor;
+
+typedef struct {
+    char *path;
+    int descriptor;
+} StoredFile;
+
+// Starts zeroed, and is closed whatever happens.
+typedef struct {
+    char *origin; // the file or folder, for messages
+    LIST(StoredFile) files;
+    LIST(StoredTensor) tensors; // sorted by name
+} TensorStore;
+
+// Both read only headers, and check that every tensor lies inside its file.
+bool store_open_file(TensorStore *store, const char *path, Error *error);
+bool store_open_model(TensorStore *store, const char *folder, Error *error);
+void store_close(TensorStore *store);
+
+// The float tensor of that name and shape, or NULL and what is wrong.
+const StoredTensor *store_find(const TensorStore *store, const char *name, int64_t rows, int64_t columns,
+                               Error *error);
+
+// Reads `count` elements from element `first` on, converted to the float type `dtype`.
+bool stored_read(const StoredTensor *tensor, int64_t first, int64_t count, Dtype dtype, void *to,
+                 Error *error);
+
+// Starts a file whose tensors, of which only name, dtype and shape matter, will follow in this order.
+void safetensors_write_header(FILE *stream, const StoredTensor *tensors, size_t count);
+
+#endif

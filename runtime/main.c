@@ -1,0 +1,156 @@
+// qlrun: executes a plan.
+#include <getopt.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "runtime/train/loop.h"
+#include "runtime/train/profiling.h"
+
+static const char PROGRAM[] = "qlrun";
+
+static const char USAGE[] =
+    "usage: qlrun PLAN [FLAGS]\n\n"
+    "Trains, resuming from the output's last checkpoint.\n\n"
+    "  --output DIR        write here instead of the recipe's output\n"
+    "  --model DIR         read the model's weights from here\n"
+    "  --tokens FILE       read the prepared tokens from here instead of PLAN.tokens\n"
+    "  --adapter NAME=DIR  read a saved adapter from here\n"
+    "  --stop-after STEP   save and exit with status 75 after this step\n"
+    "  --restart           discard the run that the output holds\n"
+    "  --check             verify the plan and its files, with no GPU, and exit\n"
+    "  --profile           time each op of one step, write trace.json, and exit\n"
+    "  -h, --help          show this\n";
+
+typedef struct {
+    Locations locations;
+    int64_t stop_after;
+    bool restart, check, profile, help;
+} Options;
+
+static bool parse_step(const char *text, int64_t *step, Error *error) {
+    char *end;
+    *step = strtoll(text, &end, 10);
+    return (*step > 0 && !*end) || FAIL(error, "--stop-after takes a step from 1 up, not '%s'", text);
+}
+
+static bool take_flag(int flag, const char *word, Options *options, Error *error) {
+    switch (flag) {
+    case 'o':
+        options->locations.output = optarg;
+        return *optarg || FAIL(error, "--output needs a folder");
+    case 'm':
+        options->locations.model = optarg;
+        return true;
+    case 't':
+        options->locations.tokens = optarg;
+        return true;
+    case 'a':
+        LIST_PUSH(options->locations.adapters, optarg);
+        return strchr(optarg, '=') || FAIL(error, "--adapter takes NAME=DIR, not '%s'", optarg);
+    case 's':
+        return parse_step(optarg, &options->stop_after, error);
+    case 'r':
+        return options->restart = true;
+    case 'c':
+        return options->check = true;
+    case 'p':
+        return options->profile = true;
+    case 'h':
+        return options->help = true;
+    case ':':
+        return FAIL(error, "%s needs a value", word);
+    default:
+        return FAIL(error, "unknown flag %s; --help lists the flags", word);
+    }
+}
+
+static bool parse_options(int argc, char **argv, Options *options, Error *error) {
+    static const struct option FLAGS[] = {
+        {"output", required_argument, NULL, 'o'},
+        {"model", required_argument, NULL, 'm'},
+        {"tokens", required_argument, NULL, 't'},
+        {"adapter", required_argument, NULL, 'a'},
+        {"stop-after", required_argument, NULL, 's'},
+        {"restart", no_argument, NULL, 'r'},
+        {"check", no_argument, NULL, 'c'},
+        {"profile", no_argument, NULL, 'p'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
+    };
+    for (int flag; (flag = getopt_long(argc, argv, ":h", FLAGS, NULL)) != -1;)
+        if (!take_flag(flag, argv[optind - 1], options, error))
+            return false;
+    options->locations.plan = argv[optind];
+    return options->help || optind == argc - 1 || FAIL(error, "usage: qlrun PLAN; --help says more");
+}
+
+static ExitStatus start(Engine *engine, Job *job, const Options *options, Error *error) {
+    if (!job_open_inputs(job, &options->locations, error))
+        return EXIT_FAILED;
+    ExitStatus status = engine_start(engine, job, error);
+    if (status == EXIT_DONE && job->settings.random_weights)
+        notify(PROGRAM, "the weights are random: this run rehearses the job, and its adapter is of no use");
+    return status;
+}
+
+static ExitStatus train(Engine *engine, Job *job, Output *output, const Options *options, Error *error) {
+    if (output->finished)
+        return EXIT_DONE;
+    if (output->step >= options->stop_after)
+        return EXIT_RESUMABLE;
+    ExitStatus status = start(engine, job, options, error);
+    if (status != EXIT_DONE)
+        return status;
+    if (!output_begin(output, engine, error))
+        return EXIT_FAILED;
+    if (output->step)
+        notify(PROGRAM, "resuming after step %" PRId64, output->step);
+    return loop_run(engine, output, options->stop_after, error);
+}
+
+static ExitStatus train_in_output(Engine *engine, Job *job, const Options *options, Error *error) {
+    Output output;
+    bool usable = output_inspect(&output, job, options->restart, error);
+    ExitStatus status = usable ? train(engine, job, &output, options, error) : EXIT_FAILED;
+    if (status == EXIT_DONE)
+        notify(PROGRAM, "%s; the results are in %s", output.finished ? "already finished" : "finished",
+               job->output);
+    else if (status == EXIT_RESUMABLE)
+        notify(PROGRAM, "stopped after step %" PRId64 " of %" PRId64 "; run the plan again to resume",
+               output.step, job->settings.steps);
+    output_close(&output);
+    return status;
+}
+
+static ExitStatus run(Engine *engine, Job *job, const Options *options, Error *error) {
+    if (!job_open(job, &options->locations, error))
+        return EXIT_FAILED;
+    if (options->check) {
+        if (!job_open_inputs(job, &options->locations, error))
+            return EXIT_FAILED;
+        notify(PROGRAM, "%s and its files are sound", options->locations.plan);
+        return EXIT_DONE;
+    }
+    if (!options->profile)
+        return train_in_output(engine, job, options, error);
+    ExitStatus status = start(engine, job, options, error);
+    return status == EXIT_DONE && !profiling_run(engine, error) ? EXIT_FAILED : status;
+}
+
+int main(int argc, char **argv) {
+    Options options = {.stop_after = INT64_MAX};
+    Job job = {0};
+    Engine engine = {0};
+    Error error;
+    ExitStatus status = parse_options(argc, argv, &options, &error) ? EXIT_DONE : EXIT_USAGE;
+    if (status == EXIT_DONE && options.help)
+        fputs(USAGE, stdout);
+    else if (status == EXIT_DONE)
+        status = run(&engine, &job, &options, &error);
+    if (status != EXIT_DONE && status != EXIT_RESUMABLE)
+        error_print(PROGRAM, error.message);
+    engine_stop(&engine);
+    job_close(&job);
+    free(options.locations.adapters.items);
+    return status;
+}

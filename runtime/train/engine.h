@@ -1,0 +1,28 @@
+// A job on its device: the arena allocated, the weights loaded, ready to run steps.
+#ifndef QLC_TRAIN_ENGINE_H
+#define QLC_TRAIN_ENGINE_H
+
+#include "runtime/train/job.h"
+#include "runtime/train/packing.h"
+
+typedef struct {
+    const Job *job;
+    Machine machine;
+    Interpreter interpreter;
+    Packer packer;
+} Engine;
+
+typedef struct {
+    Metrics metrics;
+    int64_t tokens;
+    double seconds;
+} Outcome;
+
+// The engine starts zeroed, must not move, and is stopped whatever this returns.
+ExitStatus engine_start(Engine *engine, const Job *job, Error *error);
+void engine_stop(Engine *engine);
+
+bool engine_step(Engine *engine, int64_t step, Outcome *outcome, Error *error);
+bool engine_evaluate(Engine *engine, Outcome *outcome, Error *error);
+
+#endif

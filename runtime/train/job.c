@@ -1,0 +1,114 @@
+#include "runtime/train/job.h"
+
+#include <string.h>
+
+#include "runtime/base/file.h"
+#include "runtime/exec/verify.h"
+#include "runtime/format/hub_cache.h"
+
+// A path of the manifest is relative to the plan.
+static char *locate(const char *given, const Locations *locations, const char *planned) {
+    if (given)
+        return text_copy(given);
+    char *folder = path_folder(locations->plan), *path = path_join(folder, planned);
+    free(folder);
+    return path;
+}
+
+bool job_open(Job *job, const Locations *locations, Error *error) {
+    *job = (Job){0};
+    if (!plan_read(locations->plan, &job->plan, error))
+        return false;
+    if (!settings_read(job->plan.manifest, &job->settings, error) ||
+        !verify_instructions(&job->plan.program, error) || !verify_placement(&job->plan.program, error))
+        return FAIL_AT(error, "%s: the plan is not valid", locations->plan);
+    job->output = locate(locations->output, locations, json_text(job->plan.manifest, "output", "out"));
+    return true;
+}
+
+static bool hash_matches(json_object *entry, uint64_t found) {
+    return strtoull(json_text(entry, "hash", ""), NULL, 16) == found;
+}
+
+static bool open_tokens(Job *job, const Locations *locations, Error *error) {
+    char *path = locations->tokens ? text_copy(locations->tokens) : text_format("%s.tokens", locations->plan);
+    bool ok =
+        file_exists(path) ||
+        FAIL(error, "%s: the plan's token file is missing; copy it too, or name it with --tokens", path);
+    job->tokens = ok ? tokens_open(path, error) : NULL;
+    ok = job->tokens &&
+         (hash_matches(json_member(job->plan.manifest, "tokens", json_type_object),
+                       tokens_hash(job->tokens)) ||
+          FAIL(error, "%s: these are not the tokens that %s was compiled with; compile it again", path,
+               locations->plan));
+    free(path);
+    return ok;
+}
+
+static bool open_model(Job *job, const Locations *locations, Error *error) {
+    json_object *model = json_member(job->plan.manifest, "model", json_type_object);
+    const char *id = locations->model ? NULL : json_text(model, "id", NULL);
+    char *folder = id ? hub_snapshot_folder(id, json_text(model, "commit", ""))
+                      : locate(locations->model, locations, json_text(model, "folder", ""));
+    bool ok = store_open_model(sources_add(&job->sources, "model"), folder, error);
+    free(folder);
+    if (!ok && id)
+        return FAIL_AT(error,
+                       "the weights of %s are not all here; run `qlc fetch %s`, or name them with --model",
+                       id, locations->plan);
+    return ok;
+}
+
+static const char *given_adapter(const Locations *locations, const char *name) {
+    size_t length = strlen(name);
+    FOR_EACH (assignment, locations->adapters)
+        if (strncmp(*assignment, name, length) == 0 && (*assignment)[length] == '=')
+            return *assignment + length + 1;
+    return NULL;
+}
+
+static bool open_adapter(Job *job, const Locations *locations, const char *name, json_object *entry,
+                         Error *error) {
+    char *folder = locate(given_adapter(locations, name), locations, json_text(entry, "folder", ""));
+    char *path = path_join(folder, ADAPTER_TENSORS_FILE), *source = text_format("adapter %s", name);
+    uint64_t hash = 0;
+    bool ok =
+        store_open_file(sources_add(&job->sources, source), path, error) && file_hash(path, &hash, error) &&
+        (hash_matches(entry, hash) || FAIL(error, "%s: it has changed since the plan was compiled", path));
+    free(folder);
+    free(path);
+    free(source);
+    return ok;
+}
+
+static bool open_adapters(Job *job, const Locations *locations, Error *error) {
+    json_object *saved = json_member(job->plan.manifest, "saved_adapters", json_type_object);
+    FOR_EACH (assignment, locations->adapters) {
+        char *name = text_format("%.*s", (int)strcspn(*assignment, "="), *assignment);
+        bool known = json_member(saved, name, json_type_object);
+        free(name);
+        if (!known)
+            return FAIL(error, "--adapter %s: the plan loads no adapter of that name", *assignment);
+    }
+    if (!saved)
+        return true;
+    json_object_object_foreach (saved, name, entry) {
+        if (!open_adapter(job, locations, name, entry, error))
+            return false;
+    }
+    return true;
+}
+
+bool job_open_inputs(Job *job, const Locations *locations, Error *error) {
+    return open_tokens(job, locations, error) &&
+           (job->settings.random_weights || open_model(job, locations, error)) &&
+           open_adapters(job, locations, error) && sources_check(&job->sources, &job->plan.program, error);
+}
+
+void job_close(Job *job) {
+    sources_close(&job->sources);
+    tokens_close(job->tokens);
+    plan_free(&job->plan);
+    free(job->output);
+    *job = (Job){0};
+}

@@ -1,0 +1,83 @@
+#include "runtime/train/log.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "runtime/base/clock.h"
+
+enum { STEPS_IN_MEAN = 20 };
+static const double TERMINAL_INTERVAL_S = 0.1, FILE_INTERVAL_S = 10;
+
+Log log_start(const Settings *settings, FILE *metrics) {
+    return (Log){.settings = settings, .metrics = metrics, .terminal = isatty(STDERR_FILENO)};
+}
+
+void log_end_line(Log *log) {
+    if (log->line_open)
+        fputc('\n', stderr);
+    log->line_open = false;
+}
+
+static double loss_of(const Outcome *outcome) {
+    for (int i = 0; i < outcome->metrics.count; i++)
+        if (strcmp(outcome->metrics.items[i].name, "loss") == 0)
+            return outcome->metrics.items[i].value;
+    return NAN;
+}
+
+static json_object *start_line(int64_t step, const char *prefix, const Metrics *metrics) {
+    json_object *line = json_object_new_object();
+    json_object_object_add(line, "step", json_object_new_int64(step));
+    for (int i = 0; i < metrics->count; i++) {
+        char *name = text_format("%s%s", prefix, metrics->items[i].name);
+        json_object_object_add(line, name, json_new_number(metrics->items[i].value));
+        free(name);
+    }
+    return line;
+}
+
+static bool finish_line(const Log *log, json_object *line, Error *error) {
+    if (log->settings->random_weights)
+        json_object_object_add(line, "weights", json_object_new_string("random"));
+    bool ok = fprintf(log->metrics, "%s\n", json_print(line, false)) > 0 && fflush(log->metrics) == 0;
+    json_object_put(line);
+    return ok || FAIL(error, "metrics.jsonl: %s", strerror(errno));
+}
+
+static void show_progress(Log *log, int64_t step, const Outcome *outcome) {
+    // The first step also warms the device up, so it leaves the mean as soon as there is a second.
+    int64_t weight = MIN(MAX(log->steps_timed, 1), STEPS_IN_MEAN), steps = log->settings->steps;
+    log->mean_step_s += (outcome->seconds - log->mean_step_s) / (double)weight;
+    double now_s = clock_seconds(), interval_s = log->terminal ? TERMINAL_INTERVAL_S : FILE_INTERVAL_S;
+    if (log->steps_timed++ > 0 && step < steps && now_s - log->shown_at_s < interval_s)
+        return;
+    int64_t left_s = llround(log->mean_step_s * (double)(steps - step));
+    fprintf(stderr, "%sstep %" PRId64 "/%" PRId64 "  loss %.4f  %.0f tokens/s  ETA %" PRId64 ":%02d:%02d%s",
+            log->terminal ? "\r" : "", step, steps, loss_of(outcome),
+            (double)outcome->tokens / outcome->seconds, left_s / 3600, (int)(left_s / 60 % 60),
+            (int)(left_s % 60), log->terminal ? "\033[K" : "\n");
+    log->line_open = log->terminal;
+    log->shown_at_s = now_s;
+}
+
+bool log_step(Log *log, int64_t step, const Outcome *outcome, int64_t device_bytes, Error *error) {
+    json_object *line = start_line(step, "", &outcome->metrics);
+    json_object_object_add(line, "learning_rate",
+                           json_new_number(settings_learning_rate(log->settings, step)));
+    json_object_object_add(line, "tokens", json_object_new_int64(outcome->tokens));
+    json_object_object_add(line, "tokens_per_s",
+                           json_new_number(round(10 * (double)outcome->tokens / outcome->seconds) / 10));
+    json_object_object_add(line, "device_bytes", json_object_new_int64(device_bytes));
+    show_progress(log, step, outcome);
+    return finish_line(log, line, error);
+}
+
+bool log_evaluation(Log *log, int64_t step, const Outcome *outcome, Error *error) {
+    log_end_line(log);
+    fprintf(stderr, "step %" PRId64 "/%" PRId64 "  eval loss %.4f\n", step, log->settings->steps,
+            loss_of(outcome));
+    return finish_line(log, start_line(step, "eval_", &outcome->metrics), error);
+}

@@ -1,0 +1,22 @@
+// What a run tells as it goes: lines of metrics.jsonl, and a progress line on standard error.
+#ifndef QLC_TRAIN_LOG_H
+#define QLC_TRAIN_LOG_H
+
+#include "runtime/train/engine.h"
+
+typedef struct {
+    const Settings *settings;
+    FILE *metrics;
+    bool terminal, line_open;
+    int64_t steps_timed;
+    double mean_step_s, shown_at_s;
+} Log;
+
+Log log_start(const Settings *settings, FILE *metrics);
+bool log_step(Log *log, int64_t step, const Outcome *outcome, int64_t device_bytes, Error *error);
+bool log_evaluation(Log *log, int64_t step, const Outcome *outcome, Error *error);
+
+// Finishes the progress line, so that other text can follow.
+void log_end_line(Log *log);
+
+#endif

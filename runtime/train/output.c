@@ -1,0 +1,205 @@
+#include "runtime/train/output.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "runtime/base/file.h"
+#include "runtime/train/snapshot.h"
+
+enum { STATE_VERSION = 1 };
+
+typedef struct {
+    char text[PATH_MAX];
+} Path;
+
+__attribute__((format(printf, 2, 3))) static Path inside(const Output *output, const char *format, ...) {
+    Path path;
+    va_list arguments;
+    va_start(arguments, format);
+    char *name = text_format_list(format, arguments), *joined = path_join(output->job->output, name);
+    va_end(arguments);
+    snprintf(path.text, sizeof path.text, "%s", joined);
+    free(name);
+    free(joined);
+    return path;
+}
+
+static Path checkpoint_path(const Output *output, int64_t step) {
+    return inside(output, "checkpoints/step-%" PRId64, step);
+}
+
+// The highest step below `limit` that has a checkpoint, or 0.
+static int64_t checkpoint_before(const Output *output, int64_t limit) {
+    DIR *folder = opendir(inside(output, "checkpoints").text);
+    int64_t latest = 0;
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        char *end = NULL;
+        int64_t step = strncmp(entry->d_name, "step-", 5) == 0 ? strtoll(entry->d_name + 5, &end, 10) : 0;
+        if (step > latest && step < limit && !*end)
+            latest = step;
+    }
+    if (folder)
+        closedir(folder);
+    return latest;
+}
+
+// run.json and a checkpoint's state.json both say whose they are, and add one member of their own.
+static bool write_state(const Output *output, const char *path, const char *key, json_object *value,
+                        Error *error) {
+    const Settings *settings = &output->job->settings;
+    json_object *state = json_object_new_object();
+    json_object_object_add(state, "version", json_object_new_int(STATE_VERSION));
+    json_object_object_add(state, "learning_fingerprint", json_object_new_string(settings->fingerprint));
+    if (settings->random_weights)
+        json_object_object_add(state, "weights", json_object_new_string("random"));
+    json_object_object_add(state, key, value);
+    char *text = text_format("%s\n", json_print(state, true));
+    bool ok = file_write(path, text, strlen(text), error);
+    free(text);
+    json_object_put(state);
+    return ok;
+}
+
+static bool read_state(const Output *output, const char *path, json_object **state, Error *error) {
+    if (!json_read_object(path, state, error))
+        return false;
+    if (json_integer(*state, "version", 0) != STATE_VERSION)
+        return FAIL(error, "%s: this version of qlrun cannot read it", path);
+    return strcmp(json_text(*state, "learning_fingerprint", ""), output->job->settings.fingerprint) == 0 ||
+           FAIL(error,
+                "%s: it holds a run of a different recipe; choose another folder with --output, or discard "
+                "that run with --restart",
+                output->job->output);
+}
+
+static bool write_run_state(const Output *output, bool finished, Error *error) {
+    return write_state(output, inside(output, "run.json").text, "finished", json_object_new_boolean(finished),
+                       error);
+}
+
+// Calls `action` on every path that a run writes, but for run.json.
+static bool for_each_result(const Output *output, bool (*action)(const char *path, Error *), Error *error) {
+    json_object_object_foreach (output->job->settings.adapters, name, files) {
+        (void)files;
+        if (!action(inside(output, "%s", name).text, error))
+            return false;
+    }
+    return action(inside(output, "checkpoints").text, error) &&
+           action(inside(output, "metrics.jsonl").text, error);
+}
+
+static bool require_absent(const char *path, Error *error) {
+    return access(path, F_OK) != 0 ||
+           FAIL(
+               error,
+               "%s: it exists and is not this run's; choose another folder with --output, or replace it with "
+               "--restart",
+               path);
+}
+
+static bool lock_folder(Output *output, Error *error) {
+    if (output->lock >= 0)
+        return true;
+    output->lock = open(output->job->output, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    // Some cluster file systems have no locks; only a lock that is held stops us.
+    return output->lock < 0 || flock(output->lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK ||
+           FAIL(error, "%s: another qlrun is using this folder", output->job->output);
+}
+
+bool output_inspect(Output *output, const Job *job, bool restart, Error *error) {
+    *output = (Output){.job = job, .restart = restart, .lock = -1};
+    if (!lock_folder(output, error))
+        return false;
+    if (restart)
+        return true;
+    Path path = inside(output, "run.json");
+    if (!file_exists(path.text))
+        return for_each_result(output, require_absent, error);
+    json_object *state = NULL;
+    bool ok = read_state(output, path.text, &state, error);
+    output->finished = json_flag(state, "finished", false);
+    output->step = checkpoint_before(output, job->settings.steps);
+    json_object_put(state);
+    return ok;
+}
+
+static bool resume(const Output *output, Engine *engine, int64_t *metrics_bytes, Error *error) {
+    json_object *state = NULL;
+    Path state_path = inside(output, "checkpoints/step-%" PRId64 "/state.json", output->step);
+    bool ok = read_state(output, state_path.text, &state, error) &&
+              snapshot_read(engine, checkpoint_path(output, output->step).text, error);
+    *metrics_bytes = json_integer(state, "metrics_bytes", 0);
+    json_object_put(state);
+    return ok;
+}
+
+// Lines past the checkpoint go, since their steps will run again.
+static bool open_metrics(Output *output, int64_t kept_bytes, Error *error) {
+    Path path = inside(output, "metrics.jsonl");
+    output->metrics = fopen(path.text, "a");
+    bool ok = output->metrics &&
+              (ftell(output->metrics) <= kept_bytes || ftruncate(fileno(output->metrics), kept_bytes) == 0) &&
+              fseek(output->metrics, 0, SEEK_END) == 0;
+    return ok || FAIL(error, "%s: %s", path.text, strerror(errno));
+}
+
+bool output_begin(Output *output, Engine *engine, Error *error) {
+    int64_t metrics_bytes = 0;
+    if (!folder_create(output->job->output, error) || !lock_folder(output, error))
+        return false;
+    if (output->restart &&
+        !(tree_remove(inside(output, "run.json").text, error) && for_each_result(output, tree_remove, error)))
+        return false;
+    return (output->step == 0 || resume(output, engine, &metrics_bytes, error)) &&
+           write_run_state(output, false, error) && open_metrics(output, metrics_bytes, error);
+}
+
+static bool publish(const char *draft, const char *path, Error *error) {
+    return tree_remove(path, error) &&
+           (rename(draft, path) == 0 || FAIL(error, "%s: %s", path, strerror(errno)));
+}
+
+static bool remove_old_checkpoints(const Output *output, int64_t newest, Error *error) {
+    int64_t step = newest;
+    for (int64_t kept = 1; (step = checkpoint_before(output, step)); kept++)
+        if (kept >= output->job->settings.keep && !tree_remove(checkpoint_path(output, step).text, error))
+            return false;
+    return true;
+}
+
+bool output_save_checkpoint(Output *output, Engine *engine, int64_t step, Error *error) {
+    Path draft = inside(output, ".draft");
+    fsync(fileno(output->metrics));
+    return tree_remove(draft.text, error) && snapshot_write(engine, draft.text, error) &&
+           write_state(output, inside(output, ".draft/state.json").text, "metrics_bytes",
+                       json_object_new_int64(ftell(output->metrics)), error) &&
+           folder_create(inside(output, "checkpoints").text, error) &&
+           publish(draft.text, checkpoint_path(output, step).text, error) &&
+           remove_old_checkpoints(output, step, error);
+}
+
+bool output_finish(Output *output, Engine *engine, Error *error) {
+    Path draft = inside(output, ".draft");
+    json_object_object_foreach (output->job->settings.adapters, name, files) {
+        (void)files;
+        if (!tree_remove(draft.text, error) || !snapshot_write_adapter(engine, name, draft.text, error) ||
+            !publish(draft.text, inside(output, "%s", name).text, error))
+            return false;
+    }
+    return write_run_state(output, true, error);
+}
+
+void output_close(Output *output) {
+    if (output->metrics)
+        fclose(output->metrics);
+    if (output->lock >= 0)
+        close(output->lock);
+    *output = (Output){.lock = -1};
+}

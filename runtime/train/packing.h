@@ -1,0 +1,46 @@
+// Chooses each step's examples and lays them end to end in micro-batches, with no padding.
+// The result is a pure function of the seed, the step and the capacity.
+#ifndef QLC_TRAIN_PACKING_H
+#define QLC_TRAIN_PACKING_H
+
+#include "runtime/exec/interpreter.h"
+#include "runtime/format/tokens.h"
+#include "runtime/train/settings.h"
+
+typedef struct {
+    uint32_t example; // within its split
+    int32_t micro_batch;
+    ExampleSize size;
+} Placement;
+
+typedef struct {
+    int64_t counts[COUNT_KINDS];
+    size_t first_placement;
+} Bin;
+
+typedef struct {
+    Tokens *tokens;
+    const Settings *settings;
+    const int64_t *capacity;
+    uint32_t *order; // of the training examples in `epoch`
+    int64_t epoch;
+
+    Split split;
+    uint64_t step_key;
+    Placement *placements; // in order of micro-batch
+    Bin *bins;
+    int64_t token_count; // of the whole batch
+    Inputs inputs;
+    Batch batch;
+} Packer;
+
+// Allocates all that packing will need, and refuses an example that exceeds the capacity.
+bool packer_open(Packer *packer, Tokens *tokens, const Settings *settings,
+                 const int64_t capacity[COUNT_KINDS], Error *error);
+void packer_close(Packer *packer);
+
+// Each sets packer->batch. Steps count from 1, and an evaluation is one batch of its whole split.
+void packer_prepare_step(Packer *packer, int64_t step);
+void packer_prepare_evaluation(Packer *packer);
+
+#endif

@@ -1,0 +1,42 @@
+#include "runtime/train/profiling.h"
+
+#include <inttypes.h>
+
+#include "runtime/base/file.h"
+
+// A GPU takes about this many steps to settle at its power limit.
+enum { WARM_UP_STEPS = 3 };
+
+static bool time_step(Engine *engine, Profile *profile, Outcome *untimed, Error *error) {
+    for (int i = 0; i < WARM_UP_STEPS; i++)
+        if (!engine_step(engine, 1, untimed, error))
+            return false;
+    Outcome timed;
+    engine->interpreter.profile = profile;
+    bool ok = profile_begin(profile, &engine->machine, error) && engine_step(engine, 1, &timed, error) &&
+              profile_end(profile, error);
+    engine->interpreter.profile = NULL;
+    return ok;
+}
+
+bool profiling_run(Engine *engine, Error *error) {
+    const Job *job = engine->job;
+    Profile profile = {0};
+    Outcome untimed;
+    char *path = path_join(job->output, "trace.json");
+    bool ok = time_step(engine, &profile, &untimed, error) && folder_create(job->output, error) &&
+              profile_write_trace(&profile, &job->plan.program, path, error);
+    if (ok) {
+        printf("Step 1 on %s: %" PRId64 " tokens in %.2f ms without the timers, %.0f tokens/s.\n",
+               engine->machine.info.name, untimed.tokens, untimed.seconds * 1e3,
+               (double)untimed.tokens / untimed.seconds);
+        printf("The roofline takes %.4g TFLOP/s and %.0f GB/s.\n\n", job->settings.rates.flops_per_s / 1e12,
+               job->settings.rates.bytes_per_s / 1e9);
+        profile_print(&profile, job->settings.rates, stdout);
+        fflush(stdout);
+        notify("qlrun", "wrote %s, which Perfetto opens", path);
+    }
+    free(path);
+    profile_free(&profile);
+    return ok;
+}

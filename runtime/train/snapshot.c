@@ -1,0 +1,113 @@
+#include "runtime/train/snapshot.h"
+
+#include <string.h>
+
+#include "runtime/base/file.h"
+
+static Tensor bound_tensor(const Engine *engine, const Binding *binding) {
+    const Program *program = &engine->job->plan.program;
+    return view_bind(program, binding->view, program->capacity, engine->machine.arenas);
+}
+
+static void write_piece(void *stream, const void *piece, int64_t bytes) {
+    fwrite(piece, 1, bytes, stream);
+}
+
+static void write_header(const Engine *engine, const char *file, FILE *stream) {
+    LIST(StoredTensor) entries = {0};
+    FOR_EACH (binding, engine->job->plan.program.bindings) {
+        Tensor tensor = bound_tensor(engine, binding);
+        if (strcmp(binding->file, file) == 0)
+            LIST_PUSH(entries, (StoredTensor){.name = (char *)binding->name,
+                                              .dtype = tensor.dtype,
+                                              .rows = tensor.rows,
+                                              .columns = tensor.columns});
+    }
+    safetensors_write_header(stream, entries.items, entries.count);
+    free(entries.items);
+}
+
+// Both act on the tensors bound to `file`, which lies at `path`.
+typedef bool FileAction(Engine *engine, const char *file, const char *path, Error *error);
+
+static bool write_tensors(Engine *engine, const char *file, const char *path, Error *error) {
+    Draft draft;
+    if (!draft_open(&draft, path, error))
+        return false;
+    write_header(engine, file, draft.stream);
+    bool ok = true;
+    FOR_EACH (binding, engine->job->plan.program.bindings)
+        if (ok && strcmp(binding->file, file) == 0)
+            ok = machine_download(&engine->machine, STREAM_COMPUTE, bound_tensor(engine, binding),
+                                  write_piece, draft.stream, error);
+    ok = ok && draft_commit(&draft, error);
+    draft_discard(&draft);
+    return ok;
+}
+
+static bool read_tensors(Engine *engine, const char *file, const char *path, Error *error) {
+    TensorStore store = {0};
+    bool ok = store_open_file(&store, path, error);
+    FOR_EACH (binding, engine->job->plan.program.bindings) {
+        if (!ok || strcmp(binding->file, file) != 0)
+            continue;
+        Tensor tensor = bound_tensor(engine, binding);
+        const StoredTensor *stored = store_find(&store, binding->name, tensor.rows, tensor.columns, error);
+        ok = stored && machine_load(&engine->machine, STREAM_COMPUTE, tensor, stored, error);
+    }
+    store_close(&store);
+    return ok;
+}
+
+static bool on_adapter(FileAction *action, Engine *engine, const char *name, const char *folder,
+                       Error *error) {
+    char *file = path_join(name, ADAPTER_TENSORS_FILE), *path = path_join(folder, ADAPTER_TENSORS_FILE);
+    bool ok = action(engine, file, path, error);
+    free(file);
+    free(path);
+    return ok;
+}
+
+static bool on_optimizer(FileAction *action, Engine *engine, const char *folder, Error *error) {
+    char *path = path_join(folder, OPTIMIZER_FILE);
+    bool ok = action(engine, OPTIMIZER_FILE, path, error);
+    free(path);
+    return ok;
+}
+
+bool snapshot_write_adapter(Engine *engine, const char *name, const char *folder, Error *error) {
+    bool ok = folder_create(folder, error) && on_adapter(write_tensors, engine, name, folder, error);
+    json_object_object_foreach (json_member(engine->job->settings.adapters, name, json_type_object), file,
+                                text) {
+        char *path = path_join(folder, file);
+        ok = ok && file_write(path, json_object_get_string(text), json_object_get_string_len(text), error);
+        free(path);
+    }
+    return ok;
+}
+
+static bool read_adapter(Engine *engine, const char *name, const char *folder, Error *error) {
+    return on_adapter(read_tensors, engine, name, folder, error);
+}
+
+static bool for_each_adapter(bool (*action)(Engine *, const char *name, const char *folder, Error *),
+                             Engine *engine, const char *parent, Error *error) {
+    bool ok = true;
+    json_object_object_foreach (engine->job->settings.adapters, name, files) {
+        (void)files;
+        char *folder = path_join(parent, name);
+        ok = ok && action(engine, name, folder, error);
+        free(folder);
+    }
+    return ok;
+}
+
+bool snapshot_write(Engine *engine, const char *folder, Error *error) {
+    return for_each_adapter(snapshot_write_adapter, engine, folder, error) &&
+           on_optimizer(write_tensors, engine, folder, error);
+}
+
+bool snapshot_read(Engine *engine, const char *folder, Error *error) {
+    return for_each_adapter(read_adapter, engine, folder, error) &&
+           on_optimizer(read_tensors, engine, folder, error);
+}

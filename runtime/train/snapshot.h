@@ -1,0 +1,15 @@
+// Moves a run's named tensors between the device and folders. Names, not offsets, identify them, so any
+// plan that learns the same thing can read what another wrote.
+#ifndef QLC_TRAIN_SNAPSHOT_H
+#define QLC_TRAIN_SNAPSHOT_H
+
+#include "runtime/train/engine.h"
+
+// Writes the PEFT folder of one trained adapter at `folder`.
+bool snapshot_write_adapter(Engine *engine, const char *name, const char *folder, Error *error);
+
+// Every trained adapter and the optimizer, under `folder`.
+bool snapshot_write(Engine *engine, const char *folder, Error *error);
+bool snapshot_read(Engine *engine, const char *folder, Error *error);
+
+#endif
