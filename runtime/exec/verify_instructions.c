@@ -1,5 +1,3 @@
-#include <string.h>
-
 #include "runtime/exec/verify.h"
 #include "runtime/format/feeds.h"
 
@@ -31,8 +29,7 @@ static bool check_operands(const Program *program, const Instruction *instructio
     }
     FOR_EACH_OPERAND (view, role, instruction)
         FOR_EACH_OPERAND (other, other_role, instruction) {
-            bool in_place =
-                role->over && strcmp(role->over, other_role->name) == 0 && views_equal(*view, *other);
+            bool in_place = instruction_input_under(instruction, role) == other && views_equal(*view, *other);
             if (role->written && view != other && !in_place && views_overlap(*view, *other))
                 return FAIL(error, "%s overlaps %s", role->name, other_role->name);
         }

@@ -100,6 +100,10 @@ Attribute *instruction_attributes(const Instruction *instruction) {
     return (Attribute *)(operands + OPS[instruction->op].operand_count * sizeof(View));
 }
 
+const View *instruction_input_under(const Instruction *instruction, const OperandInfo *output) {
+    return output->over ? &instruction->operands[op_operand_named(instruction->op, output->over)] : NULL;
+}
+
 Tensor view_bind(const Program *program, View view, const int64_t counts[COUNT_KINDS],
                  char *const arenas[SPACE_COUNT]) {
     if (!view.buffer)

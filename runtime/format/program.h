@@ -125,6 +125,9 @@ bool views_overlap(View a, View b); // exact for views of one stride; otherwise 
 
 Attribute *instruction_attributes(const Instruction *instruction);
 
+// The input that this output may be written over, or NULL.
+const View *instruction_input_under(const Instruction *instruction, const OperandInfo *output);
+
 // The instruction's arguments for the given counts. With no `arenas`, their data is NULL.
 void instruction_bind(const Program *program, const Instruction *instruction,
                       const int64_t counts[COUNT_KINDS], char *const arenas[SPACE_COUNT], Arguments *args);

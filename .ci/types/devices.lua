@@ -1,0 +1,16 @@
+---@meta native.devices
+-- compiler/planner/lua_devices.c
+
+---@class LocalDevice
+---@field name string
+---@field capability integer
+---@field processors integer
+---@field memory_bytes integer
+---@field bytes_per_s number
+
+---@class NativeDevices
+---@field gpu fun(): LocalDevice?
+---@field cpu fun(): LocalDevice
+local devices = {}
+
+return devices

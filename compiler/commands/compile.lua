@@ -1,0 +1,59 @@
+local data = require "data"
+local files = require "native.files"
+local jobs = require "planner.job"
+local manifests = require "planner.manifest"
+local problem = require "frontend.problem"
+local recipes = require "frontend.recipe"
+local report = require "planner.report"
+local search = require "planner.search"
+local system = require "native.system"
+
+---@param recipe Recipe
+---@param summary table
+local function refuse(recipe, summary)
+  local message = ("%s: the job %s\n%s"):format(recipe.where "hardware", report.verdict(summary),
+    report.memory(summary.devices[1]):sub(1, -2))
+  error(problem.new(message, problem.DOES_NOT_FIT))
+end
+
+---@param recipe Recipe
+---@param path string
+local function compile(recipe, path)
+  local job, folder = jobs.open(recipe), files.folder(path)
+  files.create_folder(folder)
+  -- The tokens keep a name of their own until the plan is sure, so that a failure leaves the old pair alone.
+  local pending = path .. ".tokens.new"
+  local _ <close> = setmetatable({}, { __close = function() os.remove(pending) end })
+  jobs.prepare_data(job, pending)
+  local chosen = search.run(job)
+  local manifest = manifests.build(job, chosen, folder)
+  if not chosen.fits then
+    refuse(recipe, manifest.summary)
+  end
+  if recipe.settings.hardware.kind == "local" and not job.model.random then
+    job.model.source:fetch_weights()
+  end
+  files.write(path, chosen.graph:encode(manifest))
+  local moved, cause = os.rename(pending, path .. ".tokens")
+  if not moved then
+    os.remove(path)
+    problem.raise(path .. ".tokens", "%s", cause)
+  end
+  system.print(data.describe(job.data) .. "\n")
+  system.print(("%s %s%s. Predicted: %s.\n"):format(path, report.verdict(manifest.summary),
+    job.model.random and ", with random weights" or "", report.speed(manifest.summary)))
+end
+
+---@type Command
+return {
+  summary = "turn a recipe into a plan, with its prepared tokens beside it",
+  operands = { "RECIPE" },
+  flags = { { name = "--output", short = "-o", value = "PLAN", help = "where to write it (plan.bin)" } },
+  run = function(options, recipe_path)
+    local path = options.output or "plan.bin"
+    if files.is_folder(path) or path:find "%.lua$" or path:find "/$" or path == "" then
+      error(problem.new(("-o takes the name of the plan to write, not '%s'"):format(path), problem.USAGE))
+    end
+    compile(recipes.load(recipe_path, options.set), path)
+  end,
+}

@@ -1,0 +1,38 @@
+// native.safetensors: what a file holds, from its header.
+#include <inttypes.h>
+
+#include "compiler/frontend/host.h"
+#include "runtime/base/file.h"
+#include "runtime/format/safetensors.h"
+
+static void push_tensors(lua_State *lua, const TensorStore *store) {
+    lua_createtable(lua, (int)store->tensors.count, 0);
+    FOR_EACH (tensor, store->tensors) {
+        lua_createtable(lua, 0, 3);
+        lua_pushstring(lua, tensor->name);
+        lua_setfield(lua, -2, "name");
+        lua_pushinteger(lua, tensor->rows);
+        lua_setfield(lua, -2, "rows");
+        lua_pushinteger(lua, tensor->columns);
+        lua_setfield(lua, -2, "columns");
+        lua_rawseti(lua, -2, tensor - store->tensors.items + 1);
+    }
+}
+
+// describe(path): the tensors in order of name, and the file's hash.
+static int describe(lua_State *lua) {
+    const char *path = luaL_checkstring(lua, 1);
+    TensorStore store = {0};
+    uint64_t hash = 0;
+    Error error;
+    bool ok = store_open_file(&store, path, &error) && file_hash(path, &hash, &error);
+    push_tensors(lua, &store);
+    store_close(&store);
+    return ok ? 1 + host_push_owned(lua, text_format("%016" PRIx64, hash)) : host_raise(lua, &error);
+}
+
+int native_open_safetensors(lua_State *lua) {
+    static const luaL_Reg functions[] = {{"describe", describe}, {NULL, NULL}};
+    luaL_newlib(lua, functions);
+    return 1;
+}

@@ -1,0 +1,177 @@
+#include "compiler/graph/graph.h"
+
+#include <string.h>
+
+#include "runtime/base/hash.h"
+
+static const char *const BLOCK_NAMES[BLOCK_COUNT] = {"load",     "begin",  "forward", "backward",
+                                                     "evaluate", "report", "update"};
+
+void graph_init(Graph *graph, const int64_t capacity[COUNT_KINDS], Dtype compute, Dtype stored,
+                uint64_t seed) {
+    *graph = (Graph){.compute = compute, .stored = stored, .seed = seed};
+    memcpy(graph->program.capacity, capacity, sizeof graph->program.capacity);
+    for (int block = 0; block < BLOCK_COUNT; block++)
+        LIST_PUSH(graph->program.blocks, BLOCK_NAMES[block]);
+    graph_temporary(graph, DTYPE_F32, (View){0}); // buffer 0 stands for none
+}
+
+void graph_free(Graph *graph) {
+    program_free(&graph->program);
+    uses_free(&graph->uses);
+    free(graph->emitted.items);
+    free(graph->homes.items);
+    free(graph->trained.items);
+    *graph = (Graph){0};
+}
+
+static View add_buffer(Graph *graph, Buffer buffer, View shape) {
+    buffer.rows = shape.rows;
+    buffer.columns = shape.stride = shape.columns;
+    shape.buffer = (int32_t)graph->program.buffers.count;
+    shape.offset = 0;
+    LIST_PUSH(graph->program.buffers, buffer);
+    LIST_PUSH(graph->homes, (View){0});
+    return shape;
+}
+
+View graph_temporary(Graph *graph, Dtype dtype, View shape) {
+    BufferUse use = shape.count == COUNT_FIXED ? USE_SCRATCH : USE_ACTIVATIONS;
+    return add_buffer(graph, (Buffer){.dtype = dtype, .use = use}, shape);
+}
+
+View graph_lasting(Graph *graph, Dtype dtype, BufferUse use, View shape) {
+    return add_buffer(graph, (Buffer){.dtype = dtype, .use = use, .lasting = true}, shape);
+}
+
+View graph_temporary_like(Graph *graph, View model) {
+    return graph_temporary(graph, graph_buffer(graph, model)->dtype, model);
+}
+
+View view_rows(View view, int64_t first, int64_t rows) {
+    view.offset += first * view.stride;
+    view.rows = rows;
+    if (view.count != COUNT_FIXED)
+        view.first_row += first;
+    return view;
+}
+
+View view_columns(View view, int64_t first, int64_t columns) {
+    view.offset += first;
+    view.columns = columns;
+    return view;
+}
+
+void graph_bind(Graph *graph, const char *name, const char *file, View view) {
+    LIST_PUSH(graph->program.bindings, (Binding){name, file, view});
+}
+
+int64_t graph_seed_for(const Graph *graph, const char *name) {
+    return (int64_t)(hash_bytes(name, strlen(name), graph->seed) >> 16);
+}
+
+void graph_follow(Graph *graph, const Instruction *instruction) {
+    graph->site = (Site){instruction->block, instruction->layer, instruction->module,
+                         instruction - graph->program.instructions.items};
+}
+
+void graph_emit(Graph *graph, Instruction instruction) {
+    instruction.block = graph->site.block;
+    instruction.layer = graph->site.layer;
+    instruction.module = graph->site.module;
+    LIST_PUSH(graph->emitted, (Emitted){instruction, graph->site.after});
+}
+
+void graph_replace(Instruction *old, Instruction replacement) {
+    replacement.block = old->block;
+    replacement.layer = old->layer;
+    replacement.module = old->module;
+    *old = replacement;
+}
+
+static bool feeds(const Instruction *instruction, int32_t block, Feed feed) {
+    return instruction->op == OP_feed && instruction->block == block &&
+           strcmp(instruction->feed.name, FEEDS[feed].name) == 0;
+}
+
+View graph_feed(Graph *graph, Feed feed) {
+    Site site = graph->site;
+    FOR_EACH (emitted, graph->emitted)
+        if (feeds(&emitted->instruction, site.block, feed))
+            return emitted->instruction.feed.out;
+    FOR_EACH (instruction, graph->program.instructions)
+        if (feeds(instruction, site.block, feed))
+            return instruction->feed.out;
+    const FeedInfo *info = &FEEDS[feed];
+    int64_t rows = info->count == COUNT_FIXED ? 1 : graph->program.capacity[info->count];
+    View out = graph_temporary(graph, info->dtype,
+                               (View){.count = info->count, .rows = rows, .columns = info->columns});
+    graph->site = (Site){site.block, NO_LAYER, "", AT_START};
+    EMIT(graph, feed, .out = out, .name = info->name);
+    graph->site = site;
+    return out;
+}
+
+void graph_relocate(Graph *graph, View whole, View home) {
+    graph->homes.items[whole.buffer] = home;
+}
+
+View graph_resolve(const Graph *graph, View view) {
+    for (View home; (home = graph->homes.items[view.buffer]).buffer;) {
+        int64_t width = graph_buffer(graph, view)->columns;
+        view.offset = home.offset + view.offset / width * home.stride + view.offset % width;
+        view.stride = view.stride ? home.stride : 0;
+        view.buffer = home.buffer;
+    }
+    return view;
+}
+
+bool graph_is_movable(const Graph *graph, View view) {
+    const Buffer *buffer = graph_buffer(graph, view);
+    return graph_is_temporary(graph, view) && !graph->homes.items[view.buffer].buffer &&
+           view.rows == buffer->rows && view.columns == buffer->columns && view.stride == buffer->columns;
+}
+
+typedef struct {
+    const Instruction *instruction;
+    int64_t position, sequence;
+} Slot;
+
+static int compare_slots(const void *a, const void *b) {
+    const Slot *left = a, *right = b;
+    int64_t difference = left->instruction->block - right->instruction->block;
+    if (!difference)
+        difference = left->position - right->position;
+    if (!difference)
+        difference = left->sequence - right->sequence;
+    return (difference > 0) - (difference < 0);
+}
+
+static void merge_emitted(Graph *graph) {
+    Instructions *instructions = &graph->program.instructions, merged = {0};
+    Slot *slots = allocate(instructions->count + graph->emitted.count, sizeof *slots);
+    int64_t count = 0;
+    FOR_EACH (instruction, *instructions)
+        if (instruction->op != OP_COUNT)
+            slots[count++] = (Slot){instruction, instruction - instructions->items, -1};
+    FOR_EACH (emitted, graph->emitted)
+        slots[count++] = (Slot){&emitted->instruction, emitted->after, emitted - graph->emitted.items};
+    qsort(slots, count, sizeof *slots, compare_slots);
+    LIST_RESERVE(merged, count);
+    for (int64_t i = 0; i < count; i++)
+        LIST_PUSH(merged, *slots[i].instruction);
+    free(slots);
+    free(instructions->items);
+    *instructions = merged;
+    graph->emitted.count = 0;
+}
+
+void graph_commit(Graph *graph) {
+    merge_emitted(graph);
+    FOR_EACH (instruction, graph->program.instructions)
+        FOR_EACH_OPERAND (view, role, instruction)
+            *view = graph_resolve(graph, *view);
+    FOR_EACH (binding, graph->program.bindings)
+        binding->view = graph_resolve(graph, binding->view);
+    uses_index(&graph->uses, &graph->program);
+}

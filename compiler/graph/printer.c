@@ -1,0 +1,265 @@
+// A lasting buffer goes by its tensor's name. A temporary is numbered within the block and layer that first
+// write it, so that every layer reads the same and a change to one does not renumber the others.
+#include "compiler/graph/printer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "runtime/base/hash.h"
+
+enum { MAX_LISTED_NUMBERS = 4 };
+
+typedef struct {
+    int32_t block, layer, number; // number 0: not met yet
+} Name;
+
+typedef struct {
+    const Program *program;
+    bool full;
+    Name *names;
+    int32_t layer;         // of the instruction at hand
+    const char *last_name; // of a tensor on this line
+    Bytes *text;
+} Printer;
+
+static Name *name_temporaries(const Program *program) {
+    int32_t layers = 0, block = 0;
+    FOR_EACH (instruction, program->instructions)
+        layers = MAX(layers, instruction->layer + 1);
+    Name *names = allocate(program->buffers.count, sizeof *names);
+    int32_t *counters = allocate(layers + 1, sizeof *counters);
+    FOR_EACH (instruction, program->instructions) {
+        if (instruction->block != block)
+            memset(counters, 0, (layers + 1) * sizeof *counters);
+        block = instruction->block;
+        FOR_EACH_OPERAND (view, role, instruction)
+            if (!names[view->buffer].number && !program->buffers.items[view->buffer].lasting)
+                names[view->buffer] = (Name){block, instruction->layer, ++counters[instruction->layer + 1]};
+    }
+    free(counters);
+    return names;
+}
+
+// With the layer's own number as `*`, when folding.
+static void print_path(const Printer *printer, const char *path) {
+    char number[16];
+    int length = snprintf(number, sizeof number, ".%d.", printer->layer);
+    const char *found = printer->full ? NULL : strstr(path, number);
+    if (found)
+        bytes_format(printer->text, "%.*s.*.%s", (int)(found - path), path, found + length);
+    else
+        bytes_format(printer->text, "%s", path);
+}
+
+// The largest tensor that starts where the view does and is no larger.
+static const Binding *binding_at(const Program *program, View view) {
+    const Binding *best = NULL;
+    FOR_EACH (binding, program->bindings)
+        if (binding->view.buffer == view.buffer && binding->view.offset == view.offset &&
+            view_end(binding->view) <= view_end(view) &&
+            (!best || view_end(binding->view) > view_end(best->view)))
+            best = binding;
+    return best;
+}
+
+static void print_buffer_name(const Printer *printer, View view) {
+    Name name = printer->names[view.buffer];
+    Bytes *text = printer->text;
+    if (!name.number) {
+        bytes_format(text, "buffer%d", view.buffer);
+        return;
+    }
+    if (name.layer == NO_LAYER && printer->layer != NO_LAYER)
+        bytes_format(text, "top.");
+    else if (name.layer != printer->layer &&
+             (printer->layer == NO_LAYER || abs(name.layer - printer->layer) > 1))
+        bytes_format(text, "layer%d.", name.layer);
+    else if (name.layer != printer->layer)
+        bytes_format(text, "%s", name.layer < printer->layer ? "below." : "above.");
+    bytes_format(text, "%.1s%d", printer->program->blocks.items[name.block], name.number);
+}
+
+// When folding, a tensor named like the one before it on the line shows only its last word.
+static void print_tensor_name(Printer *printer, const char *name) {
+    const char *word = strrchr(name, '.');
+    bool sibling = word && !printer->full && strncmp(name, printer->last_name, word + 1 - name) == 0;
+    print_path(printer, sibling ? word : name);
+    printer->last_name = name;
+}
+
+static void print_view(Printer *printer, View view, bool with_type) {
+    const Buffer *buffer = &printer->program->buffers.items[view.buffer];
+    const Binding *binding = buffer->lasting ? binding_at(printer->program, view) : NULL;
+    Bytes *text = printer->text;
+    if (binding) {
+        print_tensor_name(printer, binding->name);
+        bytes_format(text, "%s", view_end(binding->view) < view_end(view) ? "+next" : "");
+    } else {
+        print_buffer_name(printer, view);
+        if (view.offset)
+            bytes_format(text, "@%" PRId64 ",%" PRId64, view.offset / buffer->columns,
+                         view.offset % buffer->columns);
+    }
+    if (binding && !with_type && !printer->full)
+        return;
+    bytes_format(text, "[%s%s", with_type ? DTYPE_NAMES[buffer->dtype] : "", with_type ? " " : "");
+    if (view.count == COUNT_FIXED)
+        bytes_format(text, "%" PRId64, view.rows);
+    else if (view.rows == printer->program->capacity[view.count])
+        bytes_format(text, "%s", COUNT_NAMES[view.count]);
+    else
+        bytes_format(text, "%s %" PRId64 ":%" PRId64, COUNT_NAMES[view.count], view.first_row,
+                     view.first_row + view.rows);
+    bytes_format(text, " x %" PRId64 "%s]", view.columns, view.stride ? "" : " repeated");
+    if (printer->full)
+        bytes_format(text, "{%s+%" PRId64 " stride %" PRId64 "}", SPACE_NAMES[buffer->space],
+                     buffer->offset_bytes + view.offset * dtype_bytes(buffer->dtype), view.stride);
+}
+
+static void print_numbers(const Printer *printer, const Numbers *numbers) {
+    if (!printer->full && numbers->count > MAX_LISTED_NUMBERS) {
+        bytes_format(printer->text, "(%" PRId64 " values, hash %08" PRIx64 ")", numbers->count,
+                     hash_bytes(numbers->values, numbers->count * sizeof(double), 0) >> 32);
+        return;
+    }
+    bytes_format(printer->text, "(");
+    for (int64_t i = 0; i < numbers->count; i++)
+        bytes_format(printer->text, "%s%.15g", i ? " " : "", numbers->values[i]);
+    bytes_format(printer->text, ")");
+}
+
+static bool differs_by_layer(const char *attribute) {
+    static const char *const NAMES[] = {"seed", "site", "sites", "event"};
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++)
+        if (strcmp(attribute, NAMES[i]) == 0)
+            return true;
+    return false;
+}
+
+static void print_attribute(const Printer *printer, const AttributeInfo *info, Attribute value) {
+    if ((info->kind == ATTRIBUTE_INT && !value.integer) || (!printer->full && differs_by_layer(info->name)))
+        return;
+    bytes_format(printer->text, " %s=", info->name);
+    switch (info->kind) {
+    case ATTRIBUTE_INT:
+        bytes_format(printer->text, "%" PRId64, value.integer);
+        break;
+    case ATTRIBUTE_REAL:
+        bytes_format(printer->text, "%.9g", value.real);
+        break;
+    case ATTRIBUTE_TEXT:
+        print_path(printer, value.text);
+        break;
+    case ATTRIBUTE_NUMBERS:
+        print_numbers(printer, value.numbers);
+        break;
+    }
+}
+
+static void print_instruction(Printer *printer, const Instruction *instruction) {
+    const OpInfo *info = &OPS[instruction->op];
+    Bytes *text = printer->text;
+    int outputs = 0;
+    printer->last_name = "";
+    if (printer->full)
+        bytes_format(text, "%6td", instruction - printer->program->instructions.items);
+    bytes_format(text, "    ");
+    FOR_EACH_OPERAND (view, role, instruction)
+        if (role->written && !role->scratch) {
+            bytes_format(text, "%s", outputs++ ? ", " : "");
+            print_view(printer, *view, true);
+        }
+    bytes_format(text, "%s%s", outputs ? " = " : "", info->name);
+    FOR_EACH_OPERAND (view, role, instruction)
+        if (!role->written || (role->scratch && printer->full)) {
+            bytes_format(text, " %s=", role->name);
+            print_view(printer, *view, false);
+        }
+    for (int i = 0; i < info->attribute_count; i++)
+        print_attribute(printer, &info->attributes[i], instruction_attributes(instruction)[i]);
+    if (instruction->stream != STREAM_COMPUTE)
+        bytes_format(text, " on %s", STREAM_NAMES[instruction->stream]);
+    if (*instruction->module) {
+        bytes_format(text, "  # ");
+        print_path(printer, instruction->module);
+    }
+    bytes_format(text, "\n");
+}
+
+// Consecutive layers whose text is the same.
+typedef struct {
+    int32_t first_layer, last_layer;
+    Bytes text;
+} Fold;
+
+static void flush(Fold *fold, Bytes *text) {
+    if (!fold->text.count)
+        return;
+    if (fold->first_layer == NO_LAYER)
+        bytes_format(text, "  top\n");
+    else if (fold->first_layer == fold->last_layer)
+        bytes_format(text, "  layer %d\n", fold->first_layer);
+    else
+        bytes_format(text, "  layers %d to %d\n", fold->first_layer, fold->last_layer);
+    bytes_append(text, fold->text.items, fold->text.count);
+    free(fold->text.items);
+}
+
+static void print_block(Printer printer, int32_t block) {
+    const Instruction *instructions = printer.program->instructions.items;
+    Range range = program_block(printer.program, block);
+    Bytes *text = printer.text;
+    Fold fold = {0};
+    if (range.first < range.end)
+        bytes_format(text, "\nblock %s\n", printer.program->blocks.items[block]);
+    for (size_t i = range.first; i < range.end;) {
+        Fold run = {instructions[i].layer, instructions[i].layer, {0}};
+        printer.layer = run.first_layer;
+        printer.text = &run.text;
+        for (; i < range.end && instructions[i].layer == run.first_layer; i++)
+            print_instruction(&printer, &instructions[i]);
+        if (fold.text.items && run.text.items && strcmp(fold.text.items, run.text.items) == 0) {
+            fold.last_layer = run.first_layer;
+            free(run.text.items);
+        } else {
+            flush(&fold, text);
+            fold = run;
+        }
+    }
+    flush(&fold, text);
+}
+
+static void print_routine(const Program *program, Routine routine, Bytes *text) {
+    static const char *const PHASE_NAMES[PHASE_COUNT] = {"first", "for each micro-batch", "then"};
+    int calls = 0;
+    for (Phase phase = 0; phase < PHASE_COUNT; phase++) {
+        int in_phase = 0;
+        FOR_EACH (call, program->calls) {
+            if (call->routine != routine || call->phase != phase)
+                continue;
+            if (!calls++)
+                bytes_format(text, "routine %s:", ROUTINE_NAMES[routine]);
+            else
+                bytes_format(text, "%s", in_phase ? "," : ";");
+            if (!in_phase++)
+                bytes_format(text, " %s", PHASE_NAMES[phase]);
+            bytes_format(text, " %s", program->blocks.items[call->block]);
+            if (call->lag)
+                bytes_format(text, " (lag %d)", call->lag);
+        }
+    }
+    bytes_format(text, "%s", calls ? "\n" : "");
+}
+
+void print_program(const Program *program, bool full, Bytes *text) {
+    Printer printer = {program, full, name_temporaries(program), NO_LAYER, "", text};
+    bytes_format(text, "capacity:");
+    for (Count count = COUNT_TOKENS; count < COUNT_KINDS; count++)
+        bytes_format(text, " %" PRId64 " %s%s", program->capacity[count], COUNT_NAMES[count],
+                     count + 1 < COUNT_KINDS ? "," : "\n");
+    for (Routine routine = 0; routine < ROUTINE_COUNT; routine++)
+        print_routine(program, routine, text);
+    for (size_t block = 0; block < program->blocks.count; block++)
+        print_block(printer, (int32_t)block);
+    free(printer.names);
+}

@@ -1,0 +1,97 @@
+-- Checked reading of a config.json or adapter_config.json. A null is the same as an absent key.
+local json = require "native.json"
+local problem = require "frontend.problem"
+
+local configs = {}
+
+local MAX_SIZE, MAX_LAYERS = 1 << 20, 1024
+
+---@class Config
+---@field path string
+---@field values table
+---@field private prefix string
+local Config = {}
+Config.__index = Config
+
+---@param path string
+---@return Config
+function configs.read(path)
+  return setmetatable({ path = path, values = json.read(path), prefix = "" }, Config)
+end
+
+---@param key string
+---@return any
+function Config:get(key)
+  local value = self.values[key]
+  if value ~= json.null then
+    return value
+  end
+end
+
+---@param key string
+---@param expected string
+---@return any never
+function Config:refuse(key, expected)
+  local found = self:get(key) == nil and "is missing" or "is " .. json.encode(self:get(key)):sub(1, 120)
+  problem.raise(self.path, "%s%s %s; this version takes %s", self.prefix, key, found, expected)
+end
+
+---@param key string
+---@return Config nested empty if the key is absent
+function Config:section(key)
+  local values = self:get(key) or {}
+  if type(values) ~= "table" then
+    self:refuse(key, "an object")
+  end
+  return setmetatable({ path = self.path, values = values, prefix = self.prefix .. key .. "." }, Config)
+end
+
+---@param key string
+---@param default? integer
+---@return integer
+function Config:size(key, default)
+  local value = self:get(key) or default
+  value = type(value) == "number" and math.tointeger(value)
+  return value and value >= 1 and value <= MAX_SIZE and value
+    or self:refuse(key, "a whole number from 1 to " .. MAX_SIZE)
+end
+
+---@param key string
+---@return integer
+function Config:layer_count(key)
+  return self:size(key) <= MAX_LAYERS and self:size(key) or self:refuse(key, ("at most %d"):format(MAX_LAYERS))
+end
+
+---@param key string
+---@param default? number
+---@return number
+function Config:number(key, default)
+  local value = self:get(key) or default
+  return type(value) == "number" and value >= 0 and value or self:refuse(key, "a number from 0 up")
+end
+
+---@param key string
+---@param default boolean
+---@return boolean
+function Config:flag(key, default)
+  local value = self:get(key)
+  if value ~= nil and type(value) ~= "boolean" then
+    self:refuse(key, "true or false")
+  end
+  return value == nil and default or value == true
+end
+
+---Refuses settings that would change the result and that we do not implement. The default `false` also
+---stands for an empty list or object.
+---@param defaults table<string, any>
+function Config:require_default(defaults)
+  for _, key in ipairs(json.keys(defaults)) do
+    local value, default = self:get(key), defaults[key]
+    local empty = default == false and type(value) == "table" and next(value) == nil
+    if value ~= nil and value ~= default and not empty then
+      self:refuse(key, default == false and "only models and adapters without it" or "only " .. json.encode(default))
+    end
+  end
+end
+
+return configs

@@ -1,0 +1,62 @@
+// Merges consecutive elementwise instructions whose operands lie end to end into one over a single row.
+// With the trained tensors flat, the whole optimizer step becomes two launches.
+#include <string.h>
+
+#include "compiler/passes/passes.h"
+
+// How many leading operands are elementwise; any others are shared.
+static int elementwise_operands(Op op) {
+    switch (op) {
+    case OP_fill:
+    case OP_sum_squares:
+        return 1;
+    case OP_copy:
+        return 2;
+    case OP_adamw:
+        return 4;
+    default:
+        return 0;
+    }
+}
+
+static bool continues(View before, View after) {
+    return before.buffer == after.buffer && before.count == COUNT_FIXED && after.count == COUNT_FIXED &&
+           view_is_dense(before) && view_is_dense(after) && view_end(before) == after.offset;
+}
+
+static bool can_extend(const Instruction *run, const Instruction *next) {
+    const OpInfo *info = &OPS[next->op];
+    int elementwise = elementwise_operands(next->op);
+    if (!elementwise || run->op != next->op || run->block != next->block ||
+        memcmp(instruction_attributes(run), instruction_attributes(next),
+               info->attribute_count * sizeof(Attribute)) != 0)
+        return false;
+    for (int i = 0; i < info->operand_count; i++)
+        if (!(i < elementwise ? continues : views_equal)(run->operands[i], next->operands[i]))
+            return false;
+    return true;
+}
+
+static void extend(Instruction *run, const Instruction *next) {
+    for (int i = 0; i < elementwise_operands(run->op); i++) {
+        View *view = &run->operands[i];
+        view->stride = view->columns = view_end(next->operands[i]) - view->offset;
+        view->rows = 1;
+    }
+    if (run->layer != next->layer) {
+        run->layer = NO_LAYER;
+        run->module = "";
+    }
+}
+
+void coalesce(Pass *pass) {
+    Instruction *run = NULL;
+    FOR_EACH (instruction, pass->graph->program.instructions) {
+        if (run && can_extend(run, instruction)) {
+            extend(run, instruction);
+            graph_remove(instruction);
+        } else {
+            run = instruction;
+        }
+    }
+}

@@ -1,0 +1,127 @@
+// Fusions of an instruction with its neighbour, each of which saves a trip through memory.
+#include "compiler/graph/join.h"
+#include "compiler/passes/passes.h"
+
+// The backward instruction with that op and operand, or NULL.
+static Instruction *backward_reader(const Pass *pass, View value, Op op) {
+    FOR_EACH (read, uses_reads(pass->uses, value))
+        if (read->instruction->op == op && read->instruction->block == BLOCK_BACKWARD)
+            return read->instruction;
+    return NULL;
+}
+
+static void fuse_gate_backward(const Pass *pass, const activation_fields *gate, View up) {
+    Instruction *to_gate = backward_reader(pass, gate->x, OP_activation_backward);
+    Instruction *to_up = backward_reader(pass, gate->out, OP_mul);
+    if (!to_gate || !to_up)
+        return;
+    const Instruction *through = uses_writer(pass->uses, to_gate->activation_backward.dy, OP_mul);
+    if (!through || !views_equal(through->mul.a, to_up->mul.a) || !views_equal(through->mul.b, up))
+        return;
+    REPLACE(to_up, gated_backward, .gate = gate->x, .up = up, .dy = to_up->mul.a,
+            .dgate = to_gate->activation_backward.dx, .dup = to_up->mul.out, .function = gate->function);
+    graph_remove(to_gate);
+}
+
+// f(gate) * up, and its two gradients.
+void fuse_gates(Pass *pass) {
+    FOR_EACH (product, pass->graph->program.instructions) {
+        const Instruction *gate =
+            product->op == OP_mul ? uses_writer(pass->uses, product->mul.a, OP_activation) : NULL;
+        if (!gate)
+            continue;
+        if (product->block == BLOCK_FORWARD)
+            fuse_gate_backward(pass, &gate->activation, product->mul.b);
+        REPLACE(product, gated, .gate = gate->activation.x, .up = product->mul.b, .out = product->mul.out,
+                .function = gate->activation.function);
+    }
+}
+
+// A product takes over the scaling of its result, or the adding of it to a lasting total.
+void fuse_scaling(Pass *pass) {
+    FOR_EACH (product, pass->graph->program.instructions) {
+        if (product->op != OP_matmul || product->matmul.addend.buffer)
+            continue;
+        matmul_fields *op = &product->matmul;
+        Instruction *scaling = uses_reader(pass->uses, op->out, OP_scale);
+        Instruction *total = uses_reader(pass->uses, op->out, OP_add);
+        if (scaling) {
+            op->alpha *= scaling->scale.factor;
+            op->out = scaling->scale.out;
+            graph_remove(scaling);
+        } else if (total && views_equal(total->add.a, total->add.out)) {
+            op->addend = op->out = total->add.out;
+            graph_remove(total);
+        }
+    }
+}
+
+static void fuse_one_dropout(Pass *pass, Instruction *dropout) {
+    const dropout_fields op = dropout->dropout;
+    Instruction *after = uses_reader(pass->uses, op.out, OP_matmul);
+    const Instruction *before = uses_private_writer(pass->uses, op.x, OP_matmul);
+    const matmul_fields next = after ? after->matmul : (matmul_fields){0};
+    const Numbers *sites = program_numbers(&pass->graph->program, &(double){(double)op.site}, 1);
+    if (after && next.transpose_b && weight_of(pass->graph, next.b).kind == WEIGHT_ADAPTER)
+        REPLACE(after, dropout_matmul, .x = op.x, .keys = op.keys, .w = next.b, .out = next.out,
+                .rate = op.rate, .sites = sites, .alpha = next.alpha);
+    else if (after && next.transpose_a && views_equal(next.b, op.out) && views_equal(next.addend, next.out) &&
+             next.alpha == 1)
+        REPLACE(after, dropout_matmul_dw, .x = op.x, .keys = op.keys, .dy = next.a, .dw = next.out,
+                .rate = op.rate, .sites = sites);
+    else if (before && !before->matmul.transpose_b && before->matmul.alpha == 1 &&
+             weight_of(pass->graph, before->matmul.b).kind == WEIGHT_ADAPTER)
+        REPLACE(dropout, dropout_matmul_dx, .dy = before->matmul.a, .keys = op.keys, .w = before->matmul.b,
+                .dx = op.out, .rate = op.rate, .sites = sites);
+}
+
+// An adapter's three products with A draw their masks themselves, so no masked input is ever written.
+void fuse_dropout(Pass *pass) {
+    FOR_EACH (instruction, pass->graph->program.instructions)
+        if (instruction->op == OP_dropout)
+            fuse_one_dropout(pass, instruction);
+}
+
+// A norm's gradient takes over the adding of the residual's.
+void fuse_norms(Pass *pass) {
+    FOR_EACH (norm, pass->graph->program.instructions) {
+        Instruction *sum = norm->op == OP_rmsnorm_backward
+                               ? uses_reader(pass->uses, norm->rmsnorm_backward.dx, OP_add)
+                               : NULL;
+        if (!sum)
+            continue;
+        rmsnorm_backward_fields *op = &norm->rmsnorm_backward;
+        op->addend = views_equal(sum->add.a, op->dx) ? sum->add.b : sum->add.a;
+        op->dx = sum->add.out;
+        graph_remove(sum);
+    }
+}
+
+static bool can_turn_together(const Graph *graph, const Instruction *first, const Instruction *second) {
+    const View inputs[] = {first->rope.x, second->rope.x}, outputs[] = {first->rope.out, second->rope.out};
+    bool one_side_joined = inputs[0].buffer == inputs[1].buffer || outputs[0].buffer == outputs[1].buffer;
+    return one_side_joined && views_equal(first->rope.table, second->rope.table) &&
+           first->rope.head_size == second->rope.head_size && first->rope.inverse == second->rope.inverse &&
+           join_is_possible(graph, inputs, 2, BY_COLUMNS) && join_is_possible(graph, outputs, 2, BY_COLUMNS);
+}
+
+static void turn_together(Graph *graph, Instruction *first, Instruction *second) {
+    first->rope.x = join(graph, (View[]){first->rope.x, second->rope.x}, 2, BY_COLUMNS);
+    first->rope.out = join(graph, (View[]){first->rope.out, second->rope.out}, 2, BY_COLUMNS);
+    graph_remove(second);
+}
+
+// Queries and keys that lie side by side turn in one launch.
+void fuse_ropes(Pass *pass) {
+    Instruction *last = NULL;
+    FOR_EACH (rope, pass->graph->program.instructions) {
+        if (rope->op != OP_rope)
+            continue;
+        if (last && can_turn_together(pass->graph, last, rope))
+            turn_together(pass->graph, last, rope);
+        else if (last && can_turn_together(pass->graph, rope, last))
+            turn_together(pass->graph, rope, last);
+        if (rope->op == OP_rope)
+            last = rope;
+    }
+}

@@ -1,0 +1,96 @@
+// Two passes that cut down what the forward pass leaves for the backward pass.
+#include "compiler/passes/passes.h"
+
+static bool is_weight_gradient(const Instruction *instruction) {
+    return instruction->op == OP_dropout_matmul_dw ||
+           (instruction->op == OP_matmul && instruction->matmul.transpose_a);
+}
+
+// Nothing waits for a weight's gradient, so it can read the value from a later instruction.
+static void restore(Pass *pass, View saved, View *restored) {
+    UseList reads = uses_reads(pass->uses, saved);
+    FOR_EACH (read, reads)
+        if (read->instruction->block == BLOCK_BACKWARD && !is_weight_gradient(read->instruction))
+            return;
+    FOR_EACH (read, reads)
+        if (read->instruction->block == BLOCK_BACKWARD) {
+            if (!restored->buffer)
+                *restored = graph_temporary_like(pass->graph, saved);
+            *read->view = *restored;
+        }
+}
+
+static const Instruction *forward_reader(const Pass *pass, View value, Op op) {
+    FOR_EACH (read, uses_reads(pass->uses, value))
+        if (read->instruction->op == op && read->instruction->block == BLOCK_FORWARD)
+            return read->instruction;
+    return NULL;
+}
+
+// An adapter's input that came from a norm or a gate is not saved: their gradients have all they need to
+// write it again, for the price of one store.
+void restore_inputs(Pass *pass) {
+    FOR_EACH (instruction, pass->graph->program.instructions) {
+        if (instruction->op == OP_gated_backward) {
+            gated_backward_fields *op = &instruction->gated_backward;
+            const Instruction *gated = forward_reader(pass, op->gate, OP_gated);
+            if (gated && views_equal(gated->gated.up, op->up))
+                restore(pass, gated->gated.out, &op->out);
+        } else if (instruction->op == OP_rmsnorm_backward) {
+            rmsnorm_backward_fields *op = &instruction->rmsnorm_backward;
+            const Instruction *norm = forward_reader(pass, op->weight, OP_rmsnorm);
+            if (norm && views_equal(norm->rmsnorm.x, op->x))
+                restore(pass, norm->rmsnorm.out, &op->out);
+        }
+    }
+}
+
+// The columns of the buffer that the backward pass reads, or an absent view.
+static View columns_read_backward(const Pass *pass, View value) {
+    View span = {0};
+    FOR_EACH (read, uses_reads(pass->uses, value)) {
+        View part = *read->view;
+        if (read->instruction->block != BLOCK_BACKWARD)
+            continue;
+        if (part.rows != graph_buffer(pass->graph, part)->rows || !part.stride)
+            return (View){0};
+        int64_t first = span.buffer ? MIN(span.offset, part.offset) : part.offset;
+        int64_t end = MAX(span.offset + span.columns, part.offset + part.columns);
+        span = view_columns(part, first - part.offset, end - first);
+    }
+    return span;
+}
+
+// What is written over the buffer in place, such as turned queries and keys, may keep it alive anyway.
+static bool may_be_overwritten(const Pass *pass, View value) {
+    FOR_EACH (read, uses_reads(pass->uses, value)) {
+        const Instruction *reader = read->instruction;
+        FOR_EACH_OPERAND (output, role, reader)
+            if (reader->block == BLOCK_FORWARD && instruction_input_under(reader, role) == read->view)
+                return true;
+    }
+    return false;
+}
+
+static void narrow(Pass *pass, const Instruction *last_writer, View value) {
+    Graph *graph = pass->graph;
+    View span = columns_read_backward(pass, value);
+    if (!span.buffer || 2 * span.columns > span.stride || may_be_overwritten(pass, value))
+        return;
+    View kept = graph_temporary_like(graph, span);
+    graph_follow(graph, last_writer);
+    EMIT(graph, copy, .x = span, .out = kept);
+    FOR_EACH (read, uses_reads(pass->uses, value))
+        if (read->instruction->block == BLOCK_BACKWARD)
+            *read->view = view_columns(kept, read->view->offset - span.offset, read->view->columns);
+}
+
+// A few columns must not keep a wide buffer alive, so they are copied out.
+void narrow_saved(Pass *pass) {
+    for (size_t buffer = 1; buffer < pass->uses->buffer_count; buffer++) {
+        UseList writes = pass->uses->writes[buffer];
+        const Use *last = writes.count ? &writes.items[writes.count - 1] : NULL;
+        if (last && last->instruction->block == BLOCK_FORWARD && graph_is_temporary(pass->graph, *last->view))
+            narrow(pass, last->instruction, *last->view);
+    }
+}

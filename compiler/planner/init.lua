@@ -1,0 +1,40 @@
+-- From a recipe to a plan, and from either to a manifest.
+local files = require "native.files"
+local graphs = require "native.graph"
+local jobs = require "planner.job"
+local manifests = require "planner.manifest"
+local problem = require "frontend.problem"
+local recipes = require "frontend.recipe"
+local search = require "planner.search"
+
+local planner = {}
+
+---@param path string
+---@param overrides string[]
+---@return boolean
+function planner.is_plan(path, overrides)
+  local is_plan = graphs.is_plan(path) or path:find "%.bin$" ~= nil
+  if is_plan and #overrides > 0 then
+    error(problem.new(path .. ": --set changes a recipe, and this is a plan", problem.USAGE))
+  end
+  return is_plan
+end
+
+---Reads a plan, or plans a recipe without writing anything or needing its weights or data.
+---@param path string
+---@param overrides string[]
+---@param with_dumps? boolean
+---@return table manifest
+---@return Graph graph
+---@return string? dumps
+function planner.inspect(path, overrides, with_dumps)
+  if planner.is_plan(path, overrides) then
+    return graphs.read_plan(path)
+  end
+  local job = jobs.open(recipes.load(path, overrides))
+  jobs.estimate_data(job)
+  local chosen = search.run(job, with_dumps)
+  return manifests.build(job, chosen, files.folder(path)), chosen.graph, chosen.dumps
+end
+
+return planner

@@ -1,0 +1,169 @@
+-- The plan's manifest: the resolved recipe, the inputs' hashes, the settings of the run, and its summary.
+local adapters = require "frontend.adapters"
+local files = require "native.files"
+local json = require "native.json"
+local system = require "native.system"
+
+local manifests = {}
+
+local RANDOM_NOTICE = "This adapter was trained on random weights, to rehearse a job. It is of no other use.\n"
+
+---Gives paths as seen from the plan. One that the recipe wrote in full, outside its own folder, stays as it
+---is, so that moving the project changes no byte.
+---@param recipe Recipe
+---@param plan_folder string
+---@return fun(path: string): string
+local function path_writer(recipe, plan_folder)
+  local home = files.folder(recipe.file)
+  return function(path)
+    local outside = (files.relative(path, home) .. "/"):find "^%.%./"
+    local in_full = path:find "^/" and path:sub(1, #home + 1) ~= home .. "/"
+    return outside and in_full and path or files.relative(path, plan_folder)
+  end
+end
+
+local PATH_KEYS = { folder = true, file = true, files = true, eval = true, from = true, output = true }
+
+---@param value any
+---@param write_path fun(path: string): string
+---@param is_path? boolean
+---@return any
+local function portable(value, write_path, is_path)
+  if type(value) == "table" then
+    local copy = {}
+    for key, item in pairs(value) do
+      copy[key] = portable(item, write_path, is_path or PATH_KEYS[key])
+    end
+    return copy
+  end
+  return type(value) == "function" and "function" or is_path and write_path(value) or value
+end
+
+---@param job Job
+---@return table
+local function training_of(job)
+  local train = job.recipe.settings.train
+  local steps_per_epoch = math.ceil(job.data.train.examples / train.global_batch)
+  local steps = train.steps or math.ceil(train.epochs * steps_per_epoch)
+  local function in_steps(span)
+    return span.steps or span.fraction and math.ceil(span.fraction * steps) or span.epochs and steps_per_epoch or 0
+  end
+  return {
+    steps = steps, global_batch = train.global_batch,
+    shuffle = job.data.shuffle, shuffle_seed = train.seed, dropout_seed = train.seed,
+    schedule = train.schedule.kind, warmup_steps = in_steps(train.schedule.warmup),
+    learning_rate = train.optimizer.lr, beta1 = train.optimizer.betas[1], beta2 = train.optimizer.betas[2],
+    eval_every_steps = in_steps(train.eval_every), save_every_steps = in_steps(train.save_every),
+    save_every_s = 60 * (train.save_every.minutes or 0), keep = train.keep,
+  }
+end
+
+---@param value table
+---@return string
+local function fingerprint(value)
+  return system.hash(json.encode(portable(value, tostring)))
+end
+
+---@param job Job
+---@param choices Choices
+---@param training table
+---@return { learning: string, execution: string }
+local function fingerprints_of(job, choices, training)
+  local settings, source = job.recipe.settings, job.model.source
+  local learning = {
+    model = { config = job.model.config.values, commit = source.commit, weights = settings.model.weights },
+    quant = settings.quant, adapters = job.adapters, loss = settings.loss.kind, tokens = job.data.hash,
+    optimizer = settings.train.optimizer, clip = settings.train.clip, seed = settings.train.seed,
+  }
+  for _, key in ipairs { "steps", "global_batch", "shuffle", "schedule", "warmup_steps" } do
+    learning[key] = training[key]
+  end
+  local device = job.device
+  local execution = { device.name, device.precision, device.capacity_bytes or 0, choices }
+  return { learning = fingerprint(learning), execution = fingerprint(execution) }
+end
+
+---What `qlc explain --json` prints.
+---@param job Job
+---@param chosen Candidate
+---@param training table
+---@return table
+local function summary_of(job, chosen, training)
+  local lower_bound, recomputed = 0, 0
+  for _, bytes in pairs(chosen.peak) do
+    lower_bound = lower_bound + bytes
+  end
+  for _, recompute in ipairs(chosen.choices.recompute) do
+    recomputed = recomputed + (recompute and 1 or 0)
+  end
+  local steps = (not job.data_is_assumed or job.recipe.settings.train.steps) and training.steps
+  return {
+    fits = chosen.fits,
+    parameters = { total = job.model.parameters, trainable = adapters.trainable_parameters(job.adapters, job.model) },
+    weights = job.recipe.settings.model.weights,
+    data = {
+      assumed = job.data_is_assumed, examples = job.data.train.examples, tokens = job.data.train.tokens,
+      trained_tokens = job.data.train.targets, eval_examples = job.data.eval.examples,
+    },
+    steps = steps or json.null,
+    predicted_tokens_per_s = math.floor(chosen.step_tokens / chosen.step_s + 0.5),
+    predicted_seconds = steps and math.ceil(steps * chosen.step_s) or json.null,
+    choices = {
+      precision = job.device.precision, micro_batch_tokens = chosen.choices.capacity.tokens,
+      head_rows = chosen.choices.head_rows, layers = job.model.layer_count, recomputed_layers = recomputed,
+      fuse = chosen.choices.fuse,
+    },
+    devices = { {
+      name = job.device.name, arena_bytes = chosen.arenas.device, lower_bound_bytes = lower_bound,
+      reserve_bytes = chosen.total_bytes - chosen.arenas.device, total_bytes = chosen.total_bytes,
+      capacity_bytes = job.device.capacity_bytes or json.null, host_bytes = chosen.arenas.pinned,
+      peak_bytes = chosen.peak,
+    } },
+    fingerprints = fingerprints_of(job, chosen.choices, training),
+  }
+end
+
+---@param job Job
+---@param base_name string
+---@return table<string, table<string, string>>
+local function adapter_files(job, base_name)
+  local folders = {}
+  for name, config in pairs(job.adapter_configs) do
+    config.base_model_name_or_path, config.revision = base_name, job.model.source.commit
+    folders[name] = {
+      ["adapter_config.json"] = json.encode(config, true) .. "\n",
+      ["README.md"] = job.model.random and RANDOM_NOTICE or nil,
+    }
+  end
+  return folders
+end
+
+---@param job Job
+---@param chosen Candidate
+---@param plan_folder string
+---@return table
+function manifests.build(job, chosen, plan_folder)
+  local recipe = portable(job.recipe.settings, path_writer(job.recipe, plan_folder))
+  local training, saved = training_of(job), {}
+  for index, adapter in ipairs(job.adapters) do
+    saved[adapter.name] = adapter.saved and { folder = recipe.adapters[index].from, hash = adapter.hash } or nil
+  end
+  local summary = summary_of(job, chosen, training)
+  return {
+    recipe = recipe,
+    model = {
+      id = recipe.model.id, commit = job.model.source.commit, folder = recipe.model.folder,
+      weights = recipe.model.weights, config = job.model.config.values,
+    },
+    tokens = { hash = job.data.hash },
+    saved_adapters = json.object(saved),
+    adapter_files = adapter_files(job, recipe.model.id or recipe.model.folder),
+    training = training,
+    device = job.device,
+    output = recipe.output,
+    fingerprints = summary.fingerprints,
+    summary = summary,
+  }
+end
+
+return manifests

@@ -1,0 +1,199 @@
+"""A tiny Llama with seeded weights, and jobs that train it."""
+
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from support.programs import qlc, qlrun
+from support.tiny_tokenizer import write_tokenizer
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "float32",
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 176,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 512,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+STORED_AS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+
+
+def linear_shapes(config):
+    """Each linear module of a layer, with its outputs and inputs."""
+    width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_size = config.get("head_dim", width // heads)
+    queries, keys = heads * head_size, config["num_key_value_heads"] * head_size
+    return {
+        "self_attn.q_proj": (queries, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, queries),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+
+
+def make_weights(config, seed=0):
+    random = np.random.default_rng(seed)
+    width = config["hidden_size"]
+
+    def matrix(outputs, inputs):
+        return random.normal(0, inputs**-0.5, (outputs, inputs)).astype(np.float32)
+
+    def norm():
+        return random.uniform(0.5, 1.5, width).astype(np.float32)
+
+    weights = {"model.embed_tokens.weight": matrix(config["vocab_size"], width), "model.norm.weight": norm()}
+    for layer in range(config["num_hidden_layers"]):
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            weights[f"model.layers.{layer}.{name}.weight"] = norm()
+        for name, shape in linear_shapes(config).items():
+            weights[f"model.layers.{layer}.{name}.weight"] = matrix(*shape)
+    if not config["tie_word_embeddings"]:
+        weights["lm_head.weight"] = matrix(config["vocab_size"], width)
+    return weights
+
+
+def save_tensors(path, tensors, dtype="float32"):
+    """Writes safetensors directly, since numpy has no bfloat16; that type is cut, not rounded."""
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, values in tensors.items():
+        stored = (
+            (values.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else values.astype(dtype)
+        )
+        offsets = [len(data), len(data) + stored.nbytes]
+        header[name] = {"dtype": STORED_AS[dtype], "shape": values.shape, "data_offsets": offsets}
+        data += stored.tobytes()
+    text = json.dumps(header).encode()
+    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def write_model(folder, shards=1, **changes):
+    """Writes a Hugging Face folder and returns its config."""
+    config = {**CONFIG, **changes}
+    write_tokenizer(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = make_weights(config)
+    if shards == 1:
+        save_tensors(folder / "model.safetensors", weights, config["dtype"])
+        return config
+    files = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(weights)}
+    for file in set(files.values()):
+        save_tensors(
+            folder / file, {name: weights[name] for name in weights if files[name] == file}, config["dtype"]
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return config
+
+
+def write_adapter(folder, config, rank=4, alpha=8, dropout=0.0, modules=None, seed=1):
+    """Writes a PEFT folder whose B matrices are not zero, so that every gradient is exercised at once."""
+    random = np.random.default_rng(seed)
+    shapes = {
+        name: shape for name, shape in linear_shapes(config).items() if not modules or name.endswith(modules)
+    }
+    tensors = {}
+    for layer in range(config["num_hidden_layers"]):
+        for name, (outputs, inputs) in shapes.items():
+            key = f"base_model.model.model.layers.{layer}.{name}.lora_"
+            tensors[key + "A.weight"] = random.normal(0, inputs**-0.5, (rank, inputs)).astype(np.float32)
+            tensors[key + "B.weight"] = random.normal(0, 0.02, (outputs, rank)).astype(np.float32)
+    folder.mkdir(parents=True)
+    save_tensors(folder / "adapter_model.safetensors", tensors)
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha}
+    settings |= {"lora_dropout": dropout, "target_modules": [name.split(".")[1] for name in shapes]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return tensors
+
+
+def make_rows(count, shortest=5, longest=60, vocabulary=320, seed=2):
+    """Rows of uneven length whose first third is not trained."""
+    random = np.random.default_rng(seed)
+    rows = []
+    for length in random.integers(shortest, longest + 1, count):
+        ids = random.integers(0, vocabulary, length).tolist()
+        rows.append({"input_ids": ids, "labels": [-100] * (length // 3) + ids[length // 3 :]})
+    return rows
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+RECIPE = """
+return recipe {
+  model = model "./model",
+  adapters = { lora { from = "start" } },
+  data = dataset { "rows.jsonl", shuffle = false },
+  train = { global_batch = 4, optimizer = adamw { lr = 1e-3, eps = 1e-5 } },
+  hardware = cpu {},
+}
+"""
+
+
+class Project:
+    """A folder with a model, a starting adapter, rows and recipe.lua."""
+
+    def __init__(self, folder, rows=None, adapter=None, **model):
+        self.folder = Path(folder)
+        self.config = write_model(self.folder / "model", **model)
+        self.start = write_adapter(self.folder / "start", self.config, **(adapter or {}))
+        self.rows = rows or make_rows(22)
+        write_rows(self.folder / "rows.jsonl", self.rows)
+        (self.folder / "recipe.lua").write_text(RECIPE)
+
+    def compile(self, *settings, name="plan", **options):
+        """Compiles NAME.bin, whose output is out/NAME. Each setting is KEY=VALUE."""
+        flags = [word for setting in (f"output=out/{name}", *settings) for word in ("--set", setting)]
+        return qlc("compile", "recipe.lua", "-o", f"{name}.bin", *flags, cwd=self.folder, **options)
+
+    def run(self, *flags, name="plan", **options):
+        return qlrun(f"{name}.bin", *flags, cwd=self.folder, **options)
+
+    def train(self, *settings, name="plan"):
+        self.compile(*settings, name=name)
+        self.run(name=name)
+        return Result(self.folder / "out" / name)
+
+
+class Result:
+    """A finished run's output folder."""
+
+    def __init__(self, folder, adapter="adapter"):
+        self.folder = folder
+        lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        self.steps = [line for line in lines if "loss" in line]
+        self.evaluations = [line for line in lines if "eval_loss" in line]
+        self.adapter_file = folder / adapter / "adapter_model.safetensors"
+        self.adapter = load_file(self.adapter_file)
+
+    def series(self, key):
+        return np.array([line[key] for line in self.steps])
+
+
+def flatten(tensors):
+    return np.concatenate([np.asarray(tensors[name], np.float64).ravel() for name in sorted(tensors)])
+
+
+def assert_matches(ours, losses, grad_norms, adapter, start):
+    """The project's meaning of "matches": docs/testing.md."""
+    np.testing.assert_allclose(ours.series("loss"), losses, rtol=1e-4)
+    assert np.all(abs(ours.series("grad_norm") - grad_norms) <= 1e-4 * np.maximum(1, np.abs(grad_norms)))
+    assert sorted(ours.adapter) == sorted(adapter)
+    update = np.linalg.norm(flatten(adapter) - flatten(start))
+    assert 0 < update and np.linalg.norm(flatten(ours.adapter) - flatten(adapter)) <= 1e-3 * update
+
+
+def assert_runs_match(ours, theirs, start):
+    assert_matches(ours, theirs.series("loss"), theirs.series("grad_norm"), theirs.adapter, start)
