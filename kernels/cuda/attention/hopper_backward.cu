@@ -18,6 +18,10 @@ __device__ void run_key_job(const Problem &problem, Reader<WIDTH, 2> &reader) {
         Weights<Element, QUERY_STEP_ROWS> dv_weights, dk_weights;
         int slot = reader.next_slot();
         Mask mask = memory.masks[slot];
+        if (reader.group_row >= reader.job.tile.rows || mask.hides_all(reader.group_row, GROUP_ROWS)) {
+            reader.release(slot);
+            continue;
+        }
         auto q = memory.half(slot, 0), dout = memory.half(slot, 1);
         start_dot_rows<Element>(scores, reader.own(0), reader.group_row, q);
         start_dot_rows<Element>(slopes, reader.own(1), reader.group_row, dout);

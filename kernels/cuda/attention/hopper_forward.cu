@@ -1,5 +1,5 @@
-// Attention's forward on Hopper, with fp32 sums. The softmax is hidden twice over: a warpgroup computes one
-// step's while it sums the values of the step before, and the two warpgroups take turns to start products.
+// Attention's forward on Hopper, with fp32 sums. A warpgroup computes one step's softmax while the tensor
+// cores sum the values of the step before, and then work for the other warpgroup.
 #include "kernels/cuda/attention/group_products.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/pipeline.cuh"
@@ -34,11 +34,9 @@ __device__ void run_job(const Problem &problem, Reader<WIDTH, 1> &reader) {
     for (int i = 1; i < reader.job.steps; i++) {
         Fragment<KEY_STEP_ROWS> scores;
         keys = reader.next_slot();
-        reader.wait_for_turn();
         start_dot_rows<Element>(scores, reader.own(0), reader.group_row, memory.whole(keys));
         softmax.rescale(out);
         start_adding_rows(out, weights, memory.whole(values));
-        reader.pass_turn();
         mask = memory.masks[keys];
         await<1>(scores);
         int next_values = absorb(scores, mask, keys);
@@ -67,12 +65,8 @@ __global__ void __launch_bounds__(COMPILED ? THREADS : 1, 1)
                 loader.template load_jobs<QUERIES>();
         } else {
             Reader<WIDTH, 1> reader(memory);
-            if (reader.group == 1)
-                reader.pass_turn();
             while (reader.next_job())
                 run_job<Element>(problem, reader);
-            if (reader.group == 0)
-                reader.wait_for_turn();
         }
     }
 }

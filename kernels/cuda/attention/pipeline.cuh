@@ -46,8 +46,8 @@ template <int WIDTH, int OWN_TILES> struct Pipeline {
         extern __shared__ __align__(1024) char hopper_memory[]; // the swizzle repeats every 1,024 bytes
         Pipeline &pipeline = *reinterpret_cast<Pipeline *>(hopper_memory);
         if (threadIdx.x == 0) {
-            pipeline.job_ring.initialize(READING_GROUPS * GROUP_THREADS / WARP);
-            pipeline.step_ring.initialize(READING_GROUPS * GROUP_THREADS / WARP);
+            pipeline.job_ring.initialize(READING_GROUPS * GROUP_THREADS);
+            pipeline.step_ring.initialize(READING_GROUPS * GROUP_THREADS);
         }
         __syncthreads();
         return pipeline;
@@ -133,7 +133,7 @@ template <int WIDTH, int OWN_TILES> class Loader {
         int slot = job_cursor.wait_until_released(memory.job_ring);
         if (elected())
             memory.jobs[slot] = job;
-        memory.job_ring.filled[slot].arrive(bytes);
+        memory.job_ring.filled[slot].announce(bytes);
         return slot;
     }
 
@@ -155,7 +155,7 @@ template <int WIDTH, int OWN_TILES> class Loader {
     __device__ void load_whole(const CUtensorMap &map, const Step &step) {
         int slot = claim_slot(step);
         Barrier &filled = memory.step_ring.filled[slot];
-        filled.arrive(Memory::Whole::BYTES);
+        filled.announce(Memory::Whole::BYTES);
         start_copy(memory.whole(slot), map, step.start, step.head, filled);
     }
 
@@ -165,7 +165,7 @@ template <int WIDTH, int OWN_TILES> class Loader {
         for (int first = 0; first < QUERY_STEP_ROWS; first += WARP)
             memory.statistics[slot].start_loading(problem, step, first + threadIdx.x);
         filled.include_copies();
-        filled.arrive(Memory::Whole::BYTES);
+        filled.announce(Memory::Whole::BYTES);
         start_copy(memory.half(slot, 0), maps.scored[QUERIES], step.start, step.head, filled);
         start_copy(memory.half(slot, 1), maps.weighed[QUERIES], step.start, step.head, filled);
     }
@@ -193,11 +193,11 @@ template <int WIDTH, int OWN_TILES> class Reader {
 
   public:
     Memory &memory;
-    const int group, group_row, warp_row; // the rows are the first of each in a tile
+    const int group_row, warp_row; // the first of each in a tile
     Job job;
 
     __device__ explicit Reader(Memory &memory)
-        : memory(memory), group(uniform(threadIdx.x / GROUP_THREADS) - 1), group_row(group * GROUP_ROWS),
+        : memory(memory), group_row(uniform((threadIdx.x - GROUP_THREADS) / GROUP_THREADS) * GROUP_ROWS),
           warp_row(uniform((threadIdx.x - GROUP_THREADS) / WARP) * FRAGMENT_ROWS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(READER_REGISTERS));
     }
@@ -222,14 +222,6 @@ template <int WIDTH, int OWN_TILES> class Reader {
     }
     __device__ void release(int slot) {
         memory.step_ring.released[slot].arrive();
-    }
-
-    // Lets the two warpgroups alternate, through named barriers 1 and 2; __syncthreads has 0.
-    __device__ void wait_for_turn() const {
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(READING_GROUPS * GROUP_THREADS) : "memory");
-    }
-    __device__ void pass_turn() const {
-        asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(READING_GROUPS * GROUP_THREADS) : "memory");
     }
 
   private:

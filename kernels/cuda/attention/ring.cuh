@@ -24,20 +24,19 @@ class Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
     }
 
-    // Once for the whole warp. The phase then also waits for `bytes` from the copy engine.
-    __device__ void arrive(int bytes) {
+    // One arrival for the whole warp. The phase then also waits for `bytes` from the copy engine.
+    __device__ void announce(int bytes) {
         __syncwarp();
         if (elected())
             asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                          : "memory");
     }
+
     __device__ void arrive() {
-        __syncwarp();
-        if (elected())
-            asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
     }
 
-    // Makes the phase wait for this thread's cp.async copies too. It must come before `arrive`.
+    // Makes the phase wait for this thread's cp.async copies too. It must come before `announce`.
     __device__ void include_copies() {
         asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
     }
@@ -64,10 +63,10 @@ class Barrier {
 template <int SLOTS> struct Ring {
     Barrier filled[SLOTS], released[SLOTS];
 
-    __device__ void initialize(int reading_warps) {
+    __device__ void initialize(int reading_threads) {
         for (int slot = 0; slot < SLOTS; slot++) {
             filled[slot].initialize(1);
-            released[slot].initialize(reading_warps);
+            released[slot].initialize(reading_threads);
         }
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }

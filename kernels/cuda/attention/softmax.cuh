@@ -99,15 +99,15 @@ struct RowStatistics {
 };
 
 // The statistics of one step's queries, in shared memory, for a job that owns keys.
-template <int COLUMNS> struct ColumnStatistics {
-    float2 log_sums[COLUMNS / 2], deltas[COLUMNS / 2];
+template <int COLUMNS> struct alignas(float2) ColumnStatistics {
+    float log_sums[COLUMNS], deltas[COLUMNS];
 
     // Starts copies (cp.async) for one column. Past the step's end they give zeros.
     __device__ void start_loading(const Problem &problem, const Step &step, int column) {
         bool present = column < step.mask.columns;
         int64_t index = problem.statistic_index(step.head, step.start + (present ? column : 0));
-        start_copy(&log_sums->x + column, problem.log_sums + index, present);
-        start_copy(&deltas->x + column, problem.deltas + index, present);
+        start_copy(log_sums + column, problem.log_sums + index, present);
+        start_copy(deltas + column, problem.deltas + index, present);
     }
     __device__ float log_sum(int, int column) const {
         return pick(log_sums, column);
@@ -123,8 +123,8 @@ template <int COLUMNS> struct ColumnStatistics {
             "l"(from), "r"(present ? 4 : 0)
             : "memory");
     }
-    __device__ static float pick(const float2 *pairs, int column) {
-        float2 pair = pairs[column / 2 + threadIdx.x % QUAD];
+    __device__ static float pick(const float *values, int column) {
+        float2 pair = reinterpret_cast<const float2 *>(values)[column / 2 + threadIdx.x % QUAD];
         return column % 2 ? pair.y : pair.x;
     }
 };
