@@ -1,0 +1,147 @@
+"""The training that qlc does, done by transformers and PEFT."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.numpy import load_file
+from support.programs import run
+from support.tiny_model import assert_runs_match, flatten
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, get_scheduler
+
+IGNORED = -100
+# Each value of a recipe's `quant`, with the file in which nf4_tool leaves the weights decoded.
+DOUBLE_NF4, SINGLE_NF4, UNQUANTIZED = "nf4 {}", "nf4 { double_quant = false }", '"none"'
+DECODED_FILES = {DOUBLE_NF4: "decoded_twice", SINGLE_NF4: "decoded"}
+SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
+
+
+@dataclass(frozen=True)
+class Training:
+    """What both sides are told. Rows are taken in their order, epoch after epoch."""
+
+    quant: str = DOUBLE_NF4
+    steps: int = 20
+    global_batch: int = 4
+    lr: float = 1e-3
+    betas: tuple = (0.9, 0.999)
+    eps: float = 1e-5
+    weight_decay: float = 0
+    schedule: str = "linear"
+    warmup: int = 0
+    clip: float = 1
+
+    def settings(self):
+        """The same, as values for --set."""
+        return [
+            f"quant={self.quant}",
+            f"train.steps={self.steps}",
+            f"train.global_batch={self.global_batch}",
+            f"train.optimizer=adamw {{ lr = {self.lr}, betas = {{ {self.betas[0]}, {self.betas[1]} }}, "
+            f"eps = {self.eps}, weight_decay = {self.weight_decay} }}",
+            f"train.schedule={self.schedule} {{ warmup = {self.warmup} }}",
+            f"train.clip={self.clip}",
+        ]
+
+
+def through_nf4(weight, quant):
+    """Not through bitsandbytes, whose CPU kernel rounds a few scales unlike its portable code."""
+    with tempfile.TemporaryDirectory() as folder:
+        weight.detach().float().numpy().tofile(Path(folder, "x"))
+        run("tests/oracle/nf4_tool", "f32", *weight.shape, cwd=folder, env={"OMP_NUM_THREADS": 1})
+        decoded = np.fromfile(Path(folder, DECODED_FILES[quant]), np.float32)
+    return torch.from_numpy(decoded).view(weight.shape)
+
+
+def load_base(folder, quant=DOUBLE_NF4, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear) and quant != UNQUANTIZED:
+            module.weight.data = through_nf4(module.weight, quant).to(dtype)
+    return model
+
+
+def adapter_tensors(model, values=None):
+    """Under the names that PEFT saves. `values` stands in for the model's parameters."""
+    tensors = get_peft_model_state_dict(model, values, save_embedding_layers=False)
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in tensors.items()}
+
+
+def load_adapter(base, folder):
+    """Asserts that the adapter which PEFT builds holds every tensor of the file, and no other."""
+    model = PeftModel.from_pretrained(base, folder, is_trainable=True)
+    saved, loaded = load_file(folder / "adapter_model.safetensors"), adapter_tensors(model)
+    assert sorted(loaded) == sorted(saved)
+    assert all(np.array_equal(loaded[name], saved[name]) for name in saved)
+    return model
+
+
+def mean_loss(model, rows):
+    """Over the rows' trained tokens. Padding comes last, so causal attention needs no mask for it."""
+
+    def padded(key, filler):
+        columns = [torch.tensor(row[key]) for row in rows]
+        return pad_sequence(columns, batch_first=True, padding_value=filler).to(model.device)
+
+    return model(input_ids=padded("input_ids", 0), labels=padded("labels", IGNORED), use_cache=False).loss
+
+
+@torch.no_grad()
+def evaluate(model, rows):
+    return mean_loss(model, rows).item()
+
+
+def gradient(model, rows):
+    """A model with bf16 weights runs under autocast, as Trainer runs it; PEFT keeps its adapter in fp32."""
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=model.dtype == torch.bfloat16):
+        loss = mean_loss(model, rows)
+    loss.backward()
+    trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    assert all(value.dtype == torch.float32 for value in trained.values())
+    return adapter_tensors(model, {name: value.grad for name, value in trained.items()})
+
+
+class Reference:
+    """Trains a PEFT model in place. It has the members of a tiny_model.Result that comparisons read."""
+
+    def __init__(self, model, rows, training):
+        parameters = [value for value in model.parameters() if value.requires_grad]
+        optimizer = torch.optim.AdamW(
+            parameters, training.lr, training.betas, training.eps, training.weight_decay
+        )
+        schedule = get_scheduler(SCHEDULES[training.schedule], optimizer, training.warmup, training.steps)
+        batches = [rows[i : i + training.global_batch] for i in range(0, len(rows), training.global_batch)]
+        self.steps = []
+        for step in range(training.steps):
+            loss = mean_loss(model, batches[step % len(batches)])
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(parameters, training.clip or float("inf"))
+            rate = schedule.get_last_lr()[0]
+            self.steps.append({"loss": loss.item(), "grad_norm": norm.item(), "learning_rate": rate})
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+        self.adapter = adapter_tensors(model)
+
+    def series(self, key):
+        return np.array([step[key] for step in self.steps])
+
+
+def distance(ours, theirs, origin=None):
+    """|ours - theirs| / |theirs - origin|, over all the tensors."""
+    assert sorted(ours) == sorted(theirs)
+    whole = flatten(theirs) - (flatten(origin) if origin else 0)
+    return np.linalg.norm(flatten(ours) - flatten(theirs)) / np.linalg.norm(whole)
+
+
+def show_and_assert_match(title, ours, theirs, start):
+    """Prints the relative distances, for `pytest -s`, before it judges them."""
+    loss, norm = (max(abs(ours.series(key) / theirs.series(key) - 1)) for key in ("loss", "grad_norm"))
+    update = distance(ours.adapter, theirs.adapter, start)
+    print(f"\n{title}: loss {loss:.1e}, gradient norm {norm:.1e}, update {update:.1e}")
+    np.testing.assert_allclose(ours.series("learning_rate"), theirs.series("learning_rate"), rtol=1e-6)
+    assert_runs_match(ours, theirs, start)
