@@ -16,14 +16,32 @@ typedef struct {
     uint32_t words[4];
 } RandomBlock;
 
+typedef struct {
+    uint32_t low, high;
+} WideProduct;
+
+PORTABLE WideProduct multiply_wide(uint32_t a, uint32_t b) {
+    WideProduct halves;
+#ifdef __CUDA_ARCH__ // from the plain form, nvcc 13.0 makes a second instruction that adds zero
+    asm("{ .reg .b64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p; }"
+        : "=r"(halves.low), "=r"(halves.high)
+        : "r"(a), "r"(b));
+#else
+    uint64_t product = (uint64_t)a * b;
+    halves.low = (uint32_t)product;
+    halves.high = (uint32_t)(product >> 32);
+#endif
+    return halves;
+}
+
 PORTABLE RandomBlock philox(uint64_t key, uint32_t c0, uint32_t c1, uint32_t c2, uint32_t c3) {
     uint32_t k0 = (uint32_t)key, k1 = (uint32_t)(key >> 32);
     for (int round = 0; round < 7; round++) {
-        uint64_t first = (uint64_t)0xD2511F53u * c0, second = (uint64_t)0xCD9E8D57u * c2;
-        c0 = (uint32_t)(second >> 32) ^ c1 ^ k0;
-        c1 = (uint32_t)second;
-        c2 = (uint32_t)(first >> 32) ^ c3 ^ k1;
-        c3 = (uint32_t)first;
+        WideProduct first = multiply_wide(c0, 0xD2511F53u), second = multiply_wide(c2, 0xCD9E8D57u);
+        c0 = second.high ^ c1 ^ k0;
+        c1 = second.low;
+        c2 = first.high ^ c3 ^ k1;
+        c3 = first.low;
         k0 += 0x9E3779B9u;
         k1 += 0xBB67AE85u;
     }

@@ -84,18 +84,21 @@ template <class T> DEVICE T block_sum(T value) {
     return block_reduce(value, Sum(), T(0));
 }
 
-// The sum of all of x, by one block.
-DEVICE double block_total(const View<float> &x) {
+// The sum of term(element) over the part of x that falls to this block, of a one-dimensional grid.
+template <class Term> DEVICE double block_total(const View<float> &x, Term term) {
+    int64_t row_packs = divide_up(x.columns, PACK), step = (int64_t)gridDim.x * blockDim.x;
     double total = 0;
-    if (x.rows == 1) {
-#pragma unroll 8
-        for (int64_t i = threadIdx.x; i < x.columns; i += blockDim.x)
-            total += x.data[i];
-    } else {
-        for (int64_t i = threadIdx.x; i < x.rows * x.columns; i += blockDim.x)
-            total += x.at(i / x.columns, i % x.columns);
+    for (int64_t pack = blockIdx.x * blockDim.x + threadIdx.x; pack < x.rows * row_packs; pack += step) {
+        Pack<float> values = x.load(pack / row_packs, pack % row_packs * PACK);
+        decltype(term(0)) sum = 0;
+        UNROLLED for (int i = 0; i < PACK; i++) sum += term(values[i]);
+        total += sum;
     }
     return block_sum(total);
+}
+
+DEVICE double block_total(const View<float> &x) {
+    return block_total(x, [](double value) { return value; });
 }
 
 // Launches a kernel that may take more dynamic shared memory than the default limit.

@@ -34,7 +34,7 @@ struct Descriptors {
     cublasLtMatrixLayoutOpaque_t a, b, addend, out;
 };
 
-// A step has a few dozen problems for each row count. One that loses its set's older place is asked again.
+// A step has a few dozen problems for each row count. A new one pushes out the oldest of its set.
 constexpr int CHOICE_SETS = 1024, CHOICE_WAYS = 2;
 
 } // namespace
@@ -159,6 +159,12 @@ static bool repeats_row(const Tensor &tensor) {
     return tensor.rows > 1 && tensor.stride == 0;
 }
 
+// Given a factor of exactly 1 and an addend in place, some of cuBLASLt's Hopper kernels round the product to
+// out's type before they add it. The next float down avoids them, and costs no more than one fp32 rounding.
+static float addend_factor(Dtype dtype) {
+    return dtype == DTYPE_F32 ? 1 : nextafterf(1, 0);
+}
+
 const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
     if (op.a.rows == 0 || op.b.rows == 0 || repeats_row(op.a) || repeats_row(op.b))
         return matmul_plain(op, launch);
@@ -175,10 +181,8 @@ const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
     TRY(describe(choice.problem, descriptors));
     TRY(choose(*launch.matmul, descriptors, choice));
     if (!choice.supported)
-        fprintf(stderr, "PLAIN %ld %ld %ld\n", op.a.rows, op.a.columns, op.out.columns); // TUNE
-    if (!choice.supported)
         return matmul_plain(op, launch);
-    float alpha = (float)op.alpha, beta = has_addend;
+    float alpha = (float)op.alpha, beta = has_addend ? addend_factor(op.out.dtype) : 0;
     CUBLAS_TRY(cublasLtMatmul(launch.matmul->handle, &descriptors.operation, &alpha, op.b.data,
                               &descriptors.b, op.a.data, &descriptors.a, &beta, addend.data,
                               &descriptors.addend, op.out.data, &descriptors.out, &choice.algorithm,

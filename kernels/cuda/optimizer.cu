@@ -4,15 +4,7 @@
 // Blocks leave their sums in `partials`. With no room for those, there is one block and it adds to `total`.
 static __global__ void __launch_bounds__(MAX_BLOCK_THREADS)
     sum_squares_kernel(View<float> x, double *partials, float *total) {
-    int64_t row_packs = divide_up(x.columns, PACK), step = (int64_t)gridDim.x * blockDim.x;
-    double sum = 0;
-    for (int64_t pack = blockIdx.x * blockDim.x + threadIdx.x; pack < x.rows * row_packs; pack += step) {
-        Pack<float> values = x.load(pack / row_packs, pack % row_packs * PACK);
-        float squares = 0;
-        UNROLLED for (int i = 0; i < PACK; i++) squares += values[i] * values[i];
-        sum += squares;
-    }
-    sum = block_sum(sum);
+    double sum = block_total(x, [](float value) { return value * value; });
     if (threadIdx.x == 0 && partials)
         partials[blockIdx.x] = sum;
     else if (threadIdx.x == 0)

@@ -66,8 +66,6 @@ const char *usage_measure(Usage &usage) {
     if ((int64_t)free_bytes == usage.free_bytes)
         return nullptr; // NVML is slow, and would say the same
     int64_t own_bytes = process_bytes(usage);
-    fprintf(stderr, "NVML %ld MiB, total-free %ld MiB\n", own_bytes >> 20,
-            (total_bytes - free_bytes) >> 20); // TUNE
     usage.used_bytes = own_bytes >= 0 ? own_bytes : (int64_t)(total_bytes - free_bytes);
     usage.free_bytes = (int64_t)free_bytes;
     return nullptr;

@@ -102,7 +102,9 @@ static double moved_bytes(Op op, const Arguments *args) {
 
 static double time_op(Op op, const Arguments *args, int64_t copy_bytes) {
     Arguments copies[MAX_COPIES];
-    int count = MIN(divide_up(ROTATION_BYTES, copy_bytes), MAX_COPIES);
+    int count = 1;
+    while (count < MAX_COPIES && count * copy_bytes < ROTATION_BYTES)
+        count++;
     for (int i = 0; i < count; i++)
         copies[i] = prepared(op, *args, i * copy_bytes);
     for (int i = 0; i < count + REPEATS; i++) {
@@ -215,21 +217,27 @@ static void output_side_cases(int64_t outputs) {
         .alpha = 1);
 }
 
+typedef enum { NO_ADDEND, SEPARATE_ADDEND, ADDEND_IN_PLACE, ADDEND_KINDS } AddendKind;
+
+static void folded_product(int64_t inner, int64_t columns, bool forward) {
+    static const char *const SUFFIXES[ADDEND_KINDS] = {"", " + other", " + out"};
+    bool is_input_width = columns == HIDDEN || columns == MLP; // others never have an addend
+    for (int kind = NO_ADDEND; kind < (is_input_width ? ADDEND_KINDS : SEPARATE_ADDEND); kind++) {
+        char label[64];
+        snprintf(label, sizeof label, "folded %ld to %ld%s%s", inner, columns, forward ? " ^T" : "",
+                 SUFFIXES[kind]);
+        Tensor out = wide(TOKENS, columns), addend = {0};
+        if (kind != NO_ADDEND)
+            addend = kind == ADDEND_IN_PLACE ? out : wide(TOKENS, columns);
+        RUN(matmul, label, wide(TOKENS, inner), forward ? wide(columns, inner) : wide(inner, columns), addend,
+            out, .transpose_b = forward, .alpha = 1);
+    }
+}
+
 // A base matmul forward and backward, with `ranks` more of the inner dimension for its adapters.
 static void folded_cases(int64_t inputs, int64_t outputs, int ranks) {
-    for (int backward = 0; backward < 2; backward++) {
-        for (int has_addend = 0; has_addend < 2; has_addend++) {
-            int64_t inner = (backward ? outputs : inputs) + ranks, columns = backward ? inputs : outputs;
-            if (has_addend && columns != HIDDEN && columns != MLP)
-                continue;
-            char label[64];
-            snprintf(label, sizeof label, "folded %ld to %ld%s%s", inner, columns, backward ? "" : " ^T",
-                     has_addend ? " +" : "");
-            RUN(matmul, label, wide(TOKENS, inner), backward ? wide(inner, columns) : wide(columns, inner),
-                has_addend ? wide(TOKENS, columns) : (Tensor){0}, wide(TOKENS, columns),
-                .transpose_b = !backward, .alpha = 1);
-        }
-    }
+    folded_product(inputs + ranks, outputs, true);
+    folded_product(outputs + ranks, inputs, false);
 }
 
 static double now_s(void) {
@@ -322,10 +330,6 @@ int main(int count, char **words) {
     folded_cases(HIDDEN, HIDDEN, RANK);
     folded_cases(HIDDEN, 2 * MLP, 2 * RANK);
     folded_cases(MLP, HIDDEN, RANK);
-    folded_cases(HIDDEN, QKV, 64);     // TUNE
-    folded_cases(HIDDEN, HIDDEN, 64);  // TUNE
-    folded_cases(HIDDEN, 2 * MLP, 64); // TUNE
-    folded_cases(MLP, HIDDEN, 64);     // TUNE
     print_overhead("after the cases");
     vary_rows();
     bench.backend->close(bench.device);

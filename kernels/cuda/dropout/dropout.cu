@@ -49,7 +49,8 @@ const char *cuda_dropout_matmul_dx(const dropout_matmul_dx_args &op, const Launc
                 Floats weights = w.load(w_row, column);
                 product = floats_of([&](int i) { return product[i] + factor * weights[i]; });
             }
-            masks.add_kept(total, product, masks.site(site), masks.key(row), column / PACK);
+            Floats kept = masks.apply(product, masks.site(site), masks.key(row), column / PACK);
+            total = floats_of([&](int i) { return total[i] + masks.gain * kept[i]; });
         }
         dx.store(row, column, total);
     });

@@ -33,12 +33,13 @@ struct Masks {
         return row < keys.rows ? uint2{keys.at(row, 0), keys.at(row, 1)} : uint2{};
     }
 
-    // total += drop(values), for the `pack`th pack of a row.
+    // Adds what is kept of the `pack`th pack of a row, without the gain. The threshold must be below 2^16:
+    // a draw is compared in the high half of a word, where the bits below it cannot matter.
     DEVICE void add_kept(Floats &total, const Floats &values, uint64_t site, uint2 key, uint32_t pack) const {
         RandomBlock block = dropout_block(site, key.x, key.y, pack);
         UNROLLED for (int i = 0; i < PACK; i++) {
-            if (dropout_keeps(&block, i, threshold))
-                total.values[i] = fmaf(gain, values[i], total[i]);
+            if (block.words[i / 2] << (i % 2 ? 0 : 16) >= threshold << 16)
+                total.values[i] += values[i];
         }
     }
 

@@ -7,35 +7,48 @@ namespace {
 template <class T, int SLICES> struct Stage {
     WideTile<T> x;
     KeyTile keys;
-    NarrowTile<T> dy[MAX_DROPOUT_SITES][SLICES];
+    NarrowTile<T> dy[MAX_DROPOUT_SITES][SLICES]; // only those in use have room
+
+    static int bytes(int sites) {
+        return sizeof(Stage) - (MAX_DROPOUT_SITES - sites) * SLICES * sizeof(NarrowTile<T>);
+    }
 };
 
 template <class T, int SLICES>
-__global__ void __launch_bounds__(MAX_PRODUCT_THREADS)
-    dw_kernel(View<T> x, View<T> all_dy, View<float> dw, Partials partials, Masks masks, Pipeline pipeline) {
+__global__ void __launch_bounds__(MAX_PRODUCT_THREADS, 1)
+    dw_kernel(View<T> x, View<T> dy, View<float> dw, Partials partials, Masks masks, Pipeline pipeline) {
     extern __shared__ uint4 shared[];
     constexpr int OWNERS = PATCHES_ACROSS * WARP;
     Lane lane;
     int site = threadIdx.y, first_rank = blockIdx.y * SLICES * SLICE;
-    uint32_t pack = threadIdx.x % OWNERS / WARP * PATCH_PACKS + lane.group,
-             in_row = blockIdx.x * TILE_PACKS + pack;
+    uint32_t pack = threadIdx.x % OWNERS / WARP * PATCH_PACKS + lane.group;
+    uint32_t in_row = blockIdx.x * TILE_PACKS + pack;
     uint64_t site_key = masks.site(site);
-    View<T> dy = all_dy.slice(site * masks.rank, masks.rank);
+
+    int64_t first_row = pipeline.first_tile() * TILE_ROWS;
+    unsigned thread = site * blockDim.x + threadIdx.x;
+    Feed<WideTile<T>> x_feed(x, first_row, (int64_t)blockIdx.x * TILE_COLUMNS, thread,
+                             blockDim.x * blockDim.y);
+    Feed<NarrowTile<T>> dy_feed(dy.slice(site * masks.rank, masks.rank), first_row, first_rank, threadIdx.x,
+                                blockDim.x);
+    KeyFeed key_feed(masks.keys, first_row, thread);
+    auto fetch = [&](void *memory) {
+        auto &stage = *(Stage<T, SLICES> *)memory;
+        x_feed.fill(stage.x);
+        x_feed.move(TILE_ROWS, 0);
+        key_feed.fill_and_move(stage.keys);
+        UNROLLED for (int slice = 0; slice < SLICES; slice++) {
+            dy_feed.fill(stage.dy[site][slice]);
+            dy_feed.move(0, SLICE);
+        }
+        dy_feed.move(TILE_ROWS, -SLICES * SLICE);
+    };
 
     float sums[2 * SLICES][4][4] = {};
-    auto fetch = [&](int64_t tile, void *memory) {
-        auto &stage = *(Stage<T, SLICES> *)memory;
-        int64_t top = tile * TILE_ROWS, left = (int64_t)blockIdx.x * TILE_COLUMNS;
-        unsigned thread = site * blockDim.x + threadIdx.x;
-        stage.x.fetch(x, top, left, thread, blockDim.x * blockDim.y);
-        stage.keys.fetch(masks.keys, top, thread);
-        UNROLLED for (int slice = 0; slice < SLICES; slice++) {
-            stage.dy[site][slice].fetch(dy, top, first_rank + slice * SLICE, threadIdx.x, blockDim.x);
-        }
-    };
-    auto use = [&](int64_t, void *memory) {
+    auto use = [&](void *memory) {
         auto &stage = *(Stage<T, SLICES> *)memory;
         int step = blockDim.x / OWNERS * PATCH_ROWS;
+#pragma unroll 1
         for (int top = threadIdx.x / OWNERS * PATCH_ROWS; top < TILE_ROWS; top += step) {
             TransposedPatch<T> patch(lane, [&](int row) {
                 return masks.apply(stage.x.at(top + row, pack), site_key, stage.keys.keys[top + row], in_row);
@@ -74,13 +87,14 @@ const char *product(const dropout_matmul_dw_args &op, const Launch &launch) {
 
     Partials partials(op.scratch, op.dw);
     dim3 grid(divide_up(op.x.columns, TILE_COLUMNS), divide_up(masks.rank, SLICES * SLICE));
-    Pipeline pipeline = plan_pipeline(grid.x * grid.y, divide_up(op.x.rows, TILE_ROWS),
-                                      launch.processors * tune("TUNE_SLOTS", 1), partials.max_splits(),
-                                      sizeof(Stage<T, SLICES>), launch.shared_bytes_limit);
+    dim3 threads = threads_by_site(masks.site_count);
+    Pipeline pipeline =
+        plan_pipeline({grid.x * grid.y, divide_up(op.x.rows, TILE_ROWS), partials.max_splits(),
+                       resident_blocks(threads), Stage<T, SLICES>::bytes(masks.site_count), 0},
+                      launch);
     grid.z = pipeline.splits;
-    TRY(launch_with_shared(launch, dw_kernel<T, SLICES>, grid, threads_by_site(masks.site_count),
-                           pipeline.ring_bytes(), view<T>(op.x), view<T>(op.dy), view<float>(op.dw), partials,
-                           masks, pipeline));
+    TRY(launch_with_shared(launch, dw_kernel<T, SLICES>, grid, threads, pipeline.ring_bytes(), view<T>(op.x),
+                           view<T>(op.dy), view<float>(op.dw), partials, masks, pipeline));
     if (pipeline.splits == 1)
         return nullptr;
     return partials.finish(launch, pipeline.splits, masks.gain, true, op.dw);

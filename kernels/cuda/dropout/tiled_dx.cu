@@ -22,42 +22,60 @@ struct SharedSizes {
 };
 
 template <class T>
+DEVICE void fetch_weights(WeightTile<T> *tiles, View<T> w, const Masks &masks, int slices) {
+#pragma unroll 1
+    for (int i = 0; i < masks.site_count * slices; i++) {
+        int site = i / slices, top = site * masks.rank + i % slices * SLICE;
+        w.rows = (site + 1) * masks.rank;
+        Feed<WeightTile<T>>(w, top, (int64_t)blockIdx.x * TILE_COLUMNS, threadIdx.x, THREADS).fill(tiles[i]);
+    }
+}
+
+template <class T>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
     dx_kernel(View<T> dy, View<T> w, View<T> dx, Masks masks, Pipeline pipeline) {
     extern __shared__ uint4 shared[];
     using Patch = TransposedPatch<T>;
     Lane lane;
-    int slices = (masks.rank + SLICE - 1) / SLICE, warp = threadIdx.x / WARP,
-        top = warp / PATCHES_ACROSS * PATCH_ROWS;
+    int slices = (masks.rank + SLICE - 1) / SLICE, warp = threadIdx.x / WARP;
+    int top = warp / PATCHES_ACROSS * PATCH_ROWS;
     uint32_t pack = warp % PATCHES_ACROSS * PATCH_PACKS + lane.group, in_row = blockIdx.x * TILE_PACKS + pack;
     auto *weights = (WeightTile<T> *)shared;
-    for (int site = 0; site < masks.site_count; site++) {
-        w.rows = (site + 1) * masks.rank;
-        for (int slice = 0; slice < slices; slice++)
-            weights[site * slices + slice].fetch(w, site * masks.rank + slice * SLICE,
-                                                 (int64_t)blockIdx.x * TILE_COLUMNS, threadIdx.x, THREADS);
-    }
+    fetch_weights(weights, w, masks, slices);
 
+    constexpr int HALF = THREADS / 2; // the halves take turns at the slices, and the second fetches the keys
+    int64_t first_row = pipeline.first_tile() * TILE_ROWS;
+    Feed<NarrowTile<T>> dy_feed(dy.slice(0, masks.rank), first_row, 0, threadIdx.x % HALF, HALF);
+    KeyFeed key_feed(masks.keys, first_row, threadIdx.x ^ HALF);
     auto dy_tiles = [](void *stage) { return (NarrowTile<T> *)((KeyTile *)stage + 1); };
-    auto fetch = [&](int64_t tile, void *stage) {
-        constexpr int HALF = THREADS / 2; // one fetches the keys, and they take turns at the slices
-        ((KeyTile *)stage)->fetch(masks.keys, tile * TILE_ROWS, threadIdx.x ^ HALF);
+    auto fetch = [&](void *stage) {
+        key_feed.fill_and_move(*(KeyTile *)stage);
+#pragma unroll 1
         for (int i = threadIdx.x / HALF; i < masks.site_count * slices; i += 2) {
             int site = (i >= slices) + (i >= 2 * slices);
-            dy_tiles(stage)[i].fetch(dy.slice(site * masks.rank, masks.rank), tile * TILE_ROWS,
-                                     (i - site * slices) * SLICE, threadIdx.x % HALF, HALF);
+            Feed<NarrowTile<T>> slice_feed = dy_feed;
+            slice_feed.from += site * masks.rank;
+            slice_feed.move(0, (i - site * slices) * SLICE);
+            slice_feed.fill(dy_tiles(stage)[i]);
         }
+        dy_feed.move(TILE_ROWS, 0);
     };
-    auto use = [&](int64_t tile, void *stage) {
+
+    // What is left of dx from this lane's first pack on.
+    View<T> rest = dx.slice((int64_t)in_row * PACK, dx.columns - (int64_t)in_row * PACK);
+    rest.data = &rest.at(first_row + top + Patch::row(lane, 0));
+    rest.rows -= first_row + top + Patch::row(lane, 0);
+    auto use = [&](void *stage) {
         Floats totals[4] = {};
+#pragma unroll 1
         for (int site = 0; site < masks.site_count; site++) {
             float sums[2][4][4] = {};
 #pragma unroll 1
             for (int i = site * slices; i < (site + 1) * slices; i++) {
                 Patch patch(lane, [&](int row) { return weights[i].at(row, pack); });
                 uint4 quarters = load_quarters<false>(dy_tiles(stage)[i], top, lane);
-                patch.multiply_into(sums[0], quarters.x, quarters.z);
-                patch.multiply_into(sums[1], quarters.y, quarters.w);
+                patch.multiply_into(sums[0], quarters.x, quarters.y);
+                patch.multiply_into(sums[1], quarters.z, quarters.w);
             }
             UNROLLED for (int which = 0; which < 4; which++) {
                 uint2 key = ((KeyTile *)stage)->keys[top + Patch::row(lane, which)];
@@ -66,22 +84,22 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
             }
         }
         UNROLLED for (int which = 0; which < 4; which++) {
-            int64_t row = tile * TILE_ROWS + top + Patch::row(lane, which);
-            if (row < dx.rows)
-                dx.store(row, (int64_t)in_row * PACK, totals[which]);
+            int row = Patch::row(lane, which) - Patch::row(lane, 0);
+            if (row < rest.rows)
+                rest.store(row, 0, floats_of([&](int i) { return masks.gain * totals[which][i]; }));
         }
+        rest.data = &rest.at(TILE_ROWS);
+        rest.rows -= TILE_ROWS;
     };
     pipeline.run(weights + masks.site_count * slices, fetch, use);
 }
 
 template <class T> const char *product(const dropout_matmul_dx_args &op, const Launch &launch) {
     SharedSizes sizes(op);
-    int64_t room_bytes = std::max(launch.shared_bytes_limit / BLOCKS_PER_PROCESSOR - sizes.weight_bytes,
-                                  2 * sizes.stage_bytes);
     dim3 grid(divide_up(op.dx.columns, TILE_COLUMNS));
-    Pipeline pipeline = plan_pipeline(grid.x, divide_up(op.dx.rows, TILE_ROWS),
-                                      BLOCKS_PER_PROCESSOR * launch.processors * tune("TUNE_SLOTS", 1),
-                                      INT64_MAX, sizes.stage_bytes, room_bytes);
+    Pipeline pipeline = plan_pipeline({grid.x, divide_up(op.dx.rows, TILE_ROWS), INT64_MAX,
+                                       BLOCKS_PER_PROCESSOR, (int)sizes.stage_bytes, (int)sizes.weight_bytes},
+                                      launch);
     grid.z = pipeline.splits;
     return launch_with_shared(launch, dx_kernel<T>, grid, THREADS, sizes.weight_bytes + pipeline.ring_bytes(),
                               view<T>(op.dy), view<T>(op.w), view<T>(op.dx), Masks(op, op.w.rows), pipeline);
@@ -91,7 +109,8 @@ template <class T> const char *product(const dropout_matmul_dx_args &op, const L
 
 bool tiled_dropout_matmul_dx_fits(const dropout_matmul_dx_args &op, const Launch &launch) {
     SharedSizes sizes(op);
-    return sizes.weight_bytes + 2 * sizes.stage_bytes <= launch.shared_bytes_limit;
+    return dropout_threshold(op.rate) <= UINT16_MAX &&
+           sizes.weight_bytes + Pipeline::MIN_STAGES * sizes.stage_bytes <= launch.shared_bytes_limit;
 }
 
 const char *tiled_dropout_matmul_dx(const dropout_matmul_dx_args &op, const Launch &launch) {

@@ -16,7 +16,7 @@ template <class T, int SLICES> struct Stage {
 };
 
 template <class T, int SLICES>
-__global__ void __launch_bounds__(MAX_PRODUCT_THREADS)
+__global__ void __launch_bounds__(MAX_PRODUCT_THREADS, 1)
     product_kernel(View<T> x, View<T> w, View<T> out, Partials partials, Masks masks, Pipeline pipeline,
                    float factor) {
     extern __shared__ uint4 shared[];
@@ -29,18 +29,27 @@ __global__ void __launch_bounds__(MAX_PRODUCT_THREADS)
     uint64_t site_key = masks.site(site);
     w.rows = (site + 1) * masks.rank;
 
-    float sums[2 * SLICES][4] = {};
-    auto fetch = [&](int64_t tile, void *memory) {
+    int64_t left = pipeline.first_tile() * TILE_COLUMNS;
+    Feed<WideTile<T>> x_feed(x, top, left, site * blockDim.x + threadIdx.x, blockDim.x * blockDim.y);
+    Feed<typename Stage<T, SLICES>::WeightTile> w_feed(w, site * masks.rank + first_rank, left, threadIdx.x,
+                                                       blockDim.x);
+    auto fetch = [&](void *memory) {
         auto &stage = *(Stage<T, SLICES> *)memory;
-        stage.x.fetch(x, top, tile * TILE_COLUMNS, site * blockDim.x + threadIdx.x, blockDim.x * blockDim.y);
-        stage.w[site].fetch(w, site * masks.rank + first_rank, tile * TILE_COLUMNS, threadIdx.x, blockDim.x);
+        x_feed.fill(stage.x);
+        w_feed.fill(stage.w[site]);
+        x_feed.move(0, TILE_COLUMNS);
+        w_feed.move(0, TILE_COLUMNS);
     };
-    auto use = [&](int64_t tile, void *memory) {
+
+    float sums[2 * SLICES][4] = {};
+    uint32_t packs_before = left / PACK;
+    auto use = [&](void *memory) {
         auto &stage = *(Stage<T, SLICES> *)memory;
+#pragma unroll 1
         for (int patch = threadIdx.x / OWNERS; patch < PATCHES_ACROSS; patch += blockDim.x / OWNERS) {
             UNROLLED for (int half = 0; half < 2; half++) {
-                uint32_t pack = patch * PATCH_PACKS + half * 4 + lane.member,
-                         in_row = tile * TILE_PACKS + pack;
+                uint32_t pack = patch * PATCH_PACKS + half * 4 + lane.member;
+                uint32_t in_row = packs_before + pack;
                 Pack<T> upper = masks.apply(stage.x.at(upper_row, pack), site_key, upper_key, in_row);
                 Pack<T> lower = masks.apply(stage.x.at(lower_row, pack), site_key, lower_key, in_row);
                 UNROLLED for (int n = 0; n < 2 * SLICES; n++) {
@@ -53,6 +62,7 @@ __global__ void __launch_bounds__(MAX_PRODUCT_THREADS)
                 }
             }
         }
+        packs_before += TILE_PACKS;
     };
     pipeline.run(shared, fetch, use);
     merge_parts(sums, OWNERS, shared);
@@ -81,13 +91,13 @@ template <class T, int SLICES = 4> const char *product(const dropout_matmul_args
     Partials partials(op.scratch, op.out);
     float factor = (float)op.alpha * masks.gain;
     dim3 grid(divide_up(out.rows, TILE_ROWS), divide_up(masks.rank, SLICES * SLICE));
-    Pipeline pipeline = plan_pipeline(grid.x * grid.y, divide_up(op.x.columns, TILE_COLUMNS),
-                                      launch.processors * tune("TUNE_SLOTS", 1), partials.max_splits(),
-                                      stage_bytes, launch.shared_bytes_limit);
+    dim3 threads = threads_by_site(masks.site_count);
+    Pipeline pipeline = plan_pipeline({grid.x * grid.y, divide_up(op.x.columns, TILE_COLUMNS),
+                                       partials.max_splits(), resident_blocks(threads), stage_bytes, 0},
+                                      launch);
     grid.z = pipeline.splits;
-    TRY(launch_with_shared(launch, product_kernel<T, SLICES>, grid, threads_by_site(masks.site_count),
-                           pipeline.ring_bytes(), view<T>(op.x), view<T>(op.w), out, partials, masks,
-                           pipeline, factor));
+    TRY(launch_with_shared(launch, product_kernel<T, SLICES>, grid, threads, pipeline.ring_bytes(),
+                           view<T>(op.x), view<T>(op.w), out, partials, masks, pipeline, factor));
     if (pipeline.splits == 1)
         return nullptr;
     return partials.finish(launch, pipeline.splits, factor, false, op.out);

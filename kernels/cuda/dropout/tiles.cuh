@@ -4,131 +4,21 @@
 #ifndef QLC_KERNELS_CUDA_DROPOUT_TILES_CUH
 #define QLC_KERNELS_CUDA_DROPOUT_TILES_CUH
 
-#include <cuda_pipeline_primitives.h>
-
 #include "kernels/cuda/dropout/masks.cuh"
+#include "kernels/cuda/dropout/pipeline.cuh"
 
-constexpr int TILE_ROWS = 64, TILE_COLUMNS = 128, TILE_PACKS = TILE_COLUMNS / PACK, SLICE = 16;
+constexpr int TILE_PACKS = TILE_COLUMNS / PACK, SLICE = 16;
 constexpr int PATCH_ROWS = 16, PATCH_PACKS = 8;
 constexpr int PATCHES_DOWN = TILE_ROWS / PATCH_ROWS, PATCHES_ACROSS = TILE_PACKS / PATCH_PACKS;
 constexpr int MAX_PRODUCT_THREADS = 512;
-inline int tune(const char *name, int otherwise) {
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
-} // TUNE
 
 // A lane's place in the fragments of mma.m16n8k16.
 struct Lane {
     int index = threadIdx.x % WARP, group = index / 4, member = index % 4;
 };
 
-// Starts copying the first `bytes` of SIZE to shared memory, and zeroes the rest.
-template <int SIZE> DEVICE void copy_async(void *to, const void *from, int bytes) {
-    uint32_t address = __cvta_generic_to_shared(to);
-    if constexpr (SIZE == 16)
-        asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                     "r"(bytes)
-                     : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from), "n"(SIZE),
-                     "r"(bytes)
-                     : "memory");
-}
-
-// Part of a matrix in shared memory. Packs are permuted within a row so that no read here conflicts.
-template <class T, int ROWS, int COLUMNS> struct Tile {
-    static constexpr int PACKS = COLUMNS / PACK;
-    Pack<T> packs[ROWS][PACKS];
-
-    DEVICE Pack<T> &at(unsigned row, unsigned pack) {
-        return packs[row][pack ^ (COLUMNS == SLICE ? row / 4 % 2 : (row & 6) ^ (row % 2 * 4))];
-    }
-
-    // Called by `threads` threads together. What lies outside `source` becomes zeros.
-    DEVICE void fetch(const View<T> &source, int64_t top, int64_t left, unsigned thread, unsigned threads) {
-        int pack = thread % PACKS, row = thread / PACKS, step = threads / PACKS;
-        int64_t column = left + pack * PACK;
-        int rows = (int)min(source.rows - top, (int64_t)ROWS);
-        if (!source.aligned) {
-#pragma unroll 1
-            for (; row < ROWS; row += step)
-                at(row, pack) = row < rows ? source.load(top + row, column) : Pack<T>{};
-            return;
-        }
-        int bytes = source.count_at(column) * sizeof(T);
-        const T *from = &source.at(top + row, column);
-#pragma unroll 1
-        for (; row < ROWS; row += step, from += step * source.stride)
-            copy_async<16>(&at(row, pack), from, row < rows ? bytes : 0);
-    }
-};
-
 template <class T> using WideTile = Tile<T, TILE_ROWS, TILE_COLUMNS>;
 template <class T> using NarrowTile = Tile<T, TILE_ROWS, SLICE>;
-
-struct alignas(16) KeyTile {
-    uint2 keys[TILE_ROWS];
-
-    // Called with thread = 0 to 127, at least.
-    DEVICE void fetch(const View<uint32_t> &source, int64_t top, unsigned thread) {
-        int64_t row = top + thread / 2;
-        if (thread < 2 * TILE_ROWS)
-            copy_async<4>((uint32_t *)keys + thread, &source.at(row, thread % 2), row < source.rows ? 4 : 0);
-    }
-};
-
-// A block's share of the tiles along the streamed dimension, and its ring of stages in shared memory.
-struct Pipeline {
-    static constexpr int MAX_STAGES = 6;
-    int64_t tiles, tiles_per_split;
-    int splits, stages, stage_bytes;
-
-    // Calls use(tile, stage) for each tile of split blockIdx.z, once fetch(tile, stage) has brought it.
-    template <class Fetch, class Use> DEVICE void run(void *ring, Fetch fetch, Use use) const {
-        int64_t first = blockIdx.z * tiles_per_split;
-        int count = (int)min(tiles_per_split, tiles - first), filled = 0, used = 0;
-        for (int i = 1 - stages; i < count; i++) {
-            if (i >= 0) {
-                wait_for_oldest();
-                __syncthreads();
-            }
-            if (i + stages - 1 < count)
-                fetch(first + i + stages - 1, (char *)ring + filled * stage_bytes);
-            __pipeline_commit();
-            filled = filled + 1 == stages ? 0 : filled + 1;
-            if (i >= 0) {
-                use(first + i, (char *)ring + used * stage_bytes);
-                used = used + 1 == stages ? 0 : used + 1;
-            }
-        }
-    }
-
-    DEVICE void wait_for_oldest() const {
-        UNROLLED for (int count = 2; count <= MAX_STAGES; count++) {
-            if (stages == count)
-                __pipeline_wait_prior(count - 2);
-        }
-    }
-
-    int ring_bytes() const {
-        return stages * stage_bytes;
-    }
-};
-
-// Splits the tiles of each of `blocks` blocks so that the last wave of `slots` blocks ends soonest.
-inline Pipeline plan_pipeline(int64_t blocks, int64_t tiles, int slots, int64_t max_splits, int stage_bytes,
-                              int room_bytes) {
-    constexpr int RAMP_TILES = 3; // what filling the ring costs, or adding up splits
-    auto cost = [&](int64_t splits) {
-        return divide_up(blocks * splits, slots) * (divide_up(tiles, splits) + RAMP_TILES) +
-               (splits > 1) * RAMP_TILES;
-    };
-    int64_t best = 1;
-    for (int64_t splits = 2; splits <= std::min({max_splits, tiles, (int64_t)32}); splits++)
-        best = cost(splits) < cost(best) ? splits : best;
-    int64_t tiles_per_split = divide_up(tiles, best);
-    int stages = std::min(room_bytes / stage_bytes, tune("TUNE_STAGES", 4));
-    return {tiles, tiles_per_split, (int)divide_up(tiles, tiles_per_split), stages, stage_bytes};
-}
 
 // sums [16, 8] += a [16, 16] b [16, 8]
 template <class T> DEVICE void multiply(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -145,9 +35,12 @@ template <class T> DEVICE void multiply(float (&sums)[4], const uint32_t (&a)[4]
 #undef MMA
 }
 
-// The four 8 x 8 quarters of rows [top, top + 16) of a narrow tile, the left ones first.
+// Rows [top, top + 16) of a narrow tile as two right operands, (x, y) and (z, w). Their inner index runs
+// down the tile if TRANSPOSED, and else across it.
 template <bool TRANSPOSED, class T> DEVICE uint4 load_quarters(NarrowTile<T> &tile, int top, Lane lane) {
-    uint32_t address = __cvta_generic_to_shared(&tile.at(top + lane.index % 16, lane.index / 16));
+    int along = lane.index / 8 % 2, operand = lane.index / 16;
+    int row = top + lane.index % 8 + 8 * (TRANSPOSED ? along : operand);
+    uint32_t address = __cvta_generic_to_shared(&tile.at(row, TRANSPOSED ? operand : along));
     uint4 quarters;
 #define LDMATRIX(option)                                                                                     \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0,%1,%2,%3}, [%4];"                   \
@@ -236,7 +129,12 @@ struct Partials {
 
 // The warps of a block are divided among the sites, along y.
 inline dim3 threads_by_site(int sites) {
-    return dim3((sites <= tune("TUNE_WIDE", 1) ? 8 : 4) * WARP, sites);
+    return dim3((sites == 1 ? 8 : 4) * WARP, sites);
+}
+
+// How many such blocks a processor's registers hold.
+inline int resident_blocks(dim3 threads) {
+    return MAX_PRODUCT_THREADS / (int)(threads.x * threads.y);
 }
 
 #endif
