@@ -28,11 +28,14 @@ static struct {
     const char *filter;
 } bench;
 
-static void must(const char *failure) {
-    if (!failure)
-        return;
-    error_print("ops_tool", failure);
+static _Noreturn void fail(const char *message) {
+    error_print("ops_tool", message);
     exit(EXIT_FAILED);
+}
+
+static void must(const char *failure) {
+    if (failure)
+        fail(failure);
 }
 
 static void launch(Op op, Arguments args) {
@@ -175,7 +178,7 @@ static void step_cases(void) {
     RUN(gather_rows, "", wide(TOKENS, HIDDEN), dense(DTYPE_I32, TOKENS, 1), wide(TOKENS, HIDDEN));
     RUN(scatter_rows, "", wide(TOKENS, HIDDEN), dense(DTYPE_I32, TOKENS, 1), wide(TOKENS, HIDDEN));
     RUN(scale_rows, "", wide(TOKENS, HIDDEN), dense(DTYPE_F32, TOKENS, 1), wide(TOKENS, HIDDEN));
-    RUN(sum_squares, "", dense(DTYPE_F32, 1, PARAMETERS), dense(DTYPE_F32, 1, 1));
+    RUN(sum_squares, "", dense(DTYPE_F32, 1, PARAMETERS), .total = dense(DTYPE_F32, 1, 1));
     RUN(adamw, "", dense(DTYPE_F32, 1, PARAMETERS), dense(DTYPE_F32, 1, PARAMETERS),
         dense(DTYPE_F32, 1, PARAMETERS), dense(DTYPE_F32, 1, PARAMETERS), dense(DTYPE_F32, 1, 1),
         dense(DTYPE_F32, 1, 3), .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .clip = 1);
@@ -287,7 +290,8 @@ static void vary_rows(void) {
 static void open_bench(void) {
     const char *reason;
     bench.backend = backend_load_cuda(&reason);
-    must(bench.backend ? NULL : reason);
+    if (!bench.backend)
+        fail(reason);
     DeviceInfo info;
     double start = now_s();
     must(bench.backend->describe(0, &info));
