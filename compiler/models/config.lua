@@ -9,6 +9,7 @@ local MAX_SIZE, MAX_LAYERS = 1 << 20, 1024
 ---@class Config
 ---@field path string
 ---@field values table
+---@field effective table<string, any> what has been read and is not at its default, from every section
 ---@field private prefix string
 local Config = {}
 Config.__index = Config
@@ -16,7 +17,7 @@ Config.__index = Config
 ---@param path string
 ---@return Config
 function configs.read(path)
-  return setmetatable({ path = path, values = json.read(path), prefix = "" }, Config)
+  return setmetatable({ path = path, values = json.read(path), effective = {}, prefix = "" }, Config)
 end
 
 ---@param key string
@@ -26,6 +27,20 @@ function Config:get(key)
   if value ~= json.null then
     return value
   end
+end
+
+---Records a value that shapes the model, for the learning fingerprint. The key goes without its section,
+---since versions of transformers save one setting in different places.
+---@generic T
+---@param key string
+---@param value T
+---@param default? T
+---@return T value
+function Config:record(key, value, default)
+  if value ~= default then
+    self.effective[key] = value
+  end
+  return value
 end
 
 ---@param key string
@@ -43,7 +58,9 @@ function Config:section(key)
   if type(values) ~= "table" then
     self:refuse(key, "an object")
   end
-  return setmetatable({ path = self.path, values = values, prefix = self.prefix .. key .. "." }, Config)
+  local prefix = self.prefix .. key .. "."
+  local section = { path = self.path, values = values, effective = self.effective, prefix = prefix }
+  return setmetatable(section, Config)
 end
 
 ---@param key string
@@ -52,7 +69,7 @@ end
 function Config:size(key, default)
   local value = self:get(key) or default
   value = type(value) == "number" and math.tointeger(value)
-  return value and value >= 1 and value <= MAX_SIZE and value
+  return value and value >= 1 and value <= MAX_SIZE and self:record(key, value, default)
     or self:refuse(key, "a whole number from 1 to " .. MAX_SIZE)
 end
 
@@ -67,7 +84,8 @@ end
 ---@return number
 function Config:number(key, default)
   local value = self:get(key) or default
-  return type(value) == "number" and value >= 0 and value or self:refuse(key, "a number from 0 up")
+  return type(value) == "number" and value >= 0 and self:record(key, value, default)
+    or self:refuse(key, "a number from 0 up")
 end
 
 ---@param key string
@@ -78,7 +96,7 @@ function Config:flag(key, default)
   if value ~= nil and type(value) ~= "boolean" then
     self:refuse(key, "true or false")
   end
-  return value == nil and default or value == true
+  return self:record(key, value == nil and default or value == true, default)
 end
 
 ---Refuses settings that would change the result and that we do not implement. The default `false` also

@@ -31,6 +31,7 @@ Model.__index = Model
 function Model:build(capacity, compute, seed, loss)
   -- As in transformers, weights are quantized from the config's type; fp32 training keeps whatever is stored.
   local declared = DTYPES[self.config:get "dtype" or self.config:get "torch_dtype" or ""]
+  self.config:record("dtype", declared or "f32", "f32")
   local graph = graphs.new(capacity, compute, compute ~= "f32" and declared or "f32", seed)
   local g = builder.new(graph, self.random and self.config:number("initializer_range", 0.02) or nil)
   local hidden, head = self.family(g, self.config)
@@ -52,6 +53,7 @@ local function family_of(config)
     problem.raise(config.path, format, tostring(classes[1] or "unnamed"), tostring(config:get "model_type"))
   end
   config:require_default { quantization_config = false }
+  config:record("model_type", config:get "model_type")
   return require(family.module)
 end
 

@@ -32,7 +32,7 @@ function rope.frequencies(config, head_size)
   parameters:require_default { partial_rotary_factor = 1 }
   local theta = parameters:number("rope_theta", config:number("rope_theta", 10000))
   local key = parameters:get "rope_type" and "rope_type" or "type"
-  local scaling = SCALINGS[parameters:get(key) or "default"]
+  local scaling = SCALINGS[parameters:record("rope_type", parameters:get(key) or "default", "default")]
     or parameters:refuse(key, '"default", "linear" or "llama3"')
   local frequencies = {}
   for pair = 0, head_size // 2 - 1 do

@@ -1,8 +1,8 @@
 -- The plan's manifest: the resolved recipe, the inputs' hashes, the settings of the run, and its summary.
 local adapters = require "frontend.adapters"
 local files = require "native.files"
+local fingerprints_of = require "planner.fingerprints"
 local json = require "native.json"
-local system = require "native.system"
 
 local manifests = {}
 
@@ -22,7 +22,8 @@ local function path_writer(recipe, plan_folder)
   end
 end
 
-local PATH_KEYS = { folder = true, file = true, files = true, eval = true, from = true, output = true }
+---The recipe's keys that hold paths.
+manifests.PATH_KEYS = { folder = true, file = true, files = true, eval = true, from = true, output = true }
 
 ---@param value any
 ---@param write_path fun(path: string): string
@@ -32,7 +33,7 @@ local function portable(value, write_path, is_path)
   if type(value) == "table" then
     local copy = {}
     for key, item in pairs(value) do
-      copy[key] = portable(item, write_path, is_path or PATH_KEYS[key])
+      copy[key] = portable(item, write_path, is_path or manifests.PATH_KEYS[key])
     end
     return copy
   end
@@ -56,31 +57,6 @@ local function training_of(job)
     eval_every_steps = in_steps(train.eval_every), save_every_steps = in_steps(train.save_every),
     save_every_s = 60 * (train.save_every.minutes or 0), keep = train.keep,
   }
-end
-
----@param value table
----@return string
-local function fingerprint(value)
-  return system.hash(json.encode(portable(value, tostring)))
-end
-
----@param job Job
----@param choices Choices
----@param training table
----@return { learning: string, execution: string }
-local function fingerprints_of(job, choices, training)
-  local settings, source = job.recipe.settings, job.model.source
-  local learning = {
-    model = { config = job.model.config.values, commit = source.commit, weights = settings.model.weights },
-    quant = settings.quant, adapters = job.adapters, loss = settings.loss.kind, tokens = job.data.hash,
-    optimizer = settings.train.optimizer, clip = settings.train.clip, seed = settings.train.seed,
-  }
-  for _, key in ipairs { "steps", "global_batch", "shuffle", "schedule", "warmup_steps" } do
-    learning[key] = training[key]
-  end
-  local device = job.device
-  local execution = { device.name, device.precision, device.capacity_bytes or 0, choices }
-  return { learning = fingerprint(learning), execution = fingerprint(execution) }
 end
 
 ---What `qlc explain --json` prints.
@@ -151,11 +127,17 @@ function manifests.build(job, chosen, plan_folder)
   local summary = summary_of(job, chosen, training)
   return {
     recipe = recipe,
+    origin = {
+      folder = files.relative(files.folder(job.recipe.file), plan_folder),
+      default_output = not job.recipe.given "output",
+    },
     model = {
       id = recipe.model.id, commit = job.model.source.commit, folder = recipe.model.folder,
       weights = recipe.model.weights, config = job.model.config.values,
+      effective_config = job.model.config.effective,
     },
     tokens = { hash = job.data.hash },
+    adapters = job.adapters,
     saved_adapters = json.object(saved),
     adapter_files = adapter_files(job, recipe.model.id or recipe.model.folder),
     training = training,
