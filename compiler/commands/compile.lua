@@ -6,6 +6,7 @@ local problem = require "frontend.problem"
 local recipes = require "frontend.recipe"
 local report = require "planner.report"
 local search = require "planner.search"
+local staleness = require "review.staleness"
 local system = require "native.system"
 
 ---@param recipe Recipe
@@ -44,16 +45,33 @@ local function compile(recipe, path)
     job.model.random and ", with random weights" or "", report.speed(manifest.summary)))
 end
 
+---@param recipe Recipe
+---@param path string
+local function check(recipe, path)
+  local job = jobs.open(recipe)
+  jobs.prepare_data(job)
+  local chosen = search.run(job)
+  local manifest = manifests.build(job, chosen, files.folder(path))
+  if not chosen.fits then
+    refuse(recipe, manifest.summary)
+  end
+  staleness.check(recipe, { path = path, manifest = manifest, graph = chosen.graph })
+end
+
 ---@type Command
 return {
   summary = "turn a recipe into a plan, with its prepared tokens beside it",
   operands = { "RECIPE" },
-  flags = { { name = "--output", short = "-o", value = "PLAN", help = "where to write it (plan.bin)" } },
+  flags = {
+    { name = "--output", short = "-o", value = "PLAN", help = "where to write it (plan.bin)" },
+    { name = "--check", help = "write nothing, and fail if PLAN is absent or out of date" },
+  },
   run = function(options, recipe_path)
     local path = options.output or "plan.bin"
     if files.is_folder(path) or path:find "%.lua$" or path:find "/$" or path == "" then
       error(problem.new(("-o takes the name of the plan to write, not '%s'"):format(path), problem.USAGE))
     end
-    compile(recipes.load(recipe_path, options.set), path)
+    local action = options.check and check or compile
+    action(recipes.load(recipe_path, options.set), path)
   end,
 }

@@ -1,26 +1,29 @@
+local flat = require "review.flat"
 local json = require "native.json"
 local planner = require "planner"
 local problem = require "frontend.problem"
 local report = require "planner.report"
 local system = require "native.system"
 
-local SHOWN = { "recipe", "model", "tokens", "saved_adapters", "training", "device", "fingerprints" }
-
 ---A line for each setting, so that a change to one is a change to one line.
----@param key string
----@param value any
----@param lines string[]
-local function list_settings(key, value, lines)
-  if type(value) ~= "table" or (json.is_array(value) and type(value[1]) ~= "table") then
-    lines[#lines + 1] = ("%s = %s\n"):format(key, json.encode(value))
-    return
+---@param manifest table
+---@return string
+local function list_settings(manifest)
+  local model, summary, lines = manifest.model, manifest.summary, {}
+  local shown = {
+    { recipe = manifest.recipe },
+    { model = { commit = model.commit, config = model.effective_config }, tokens = manifest.tokens },
+    { saved_adapters = manifest.saved_adapters, training = manifest.training },
+    { parameters = summary.parameters, data = summary.data },
+    { choices = summary.choices, device = manifest.device, fingerprints = manifest.fingerprints },
+  }
+  for _, part in ipairs(shown) do
+    local values = flat.of(part)
+    for _, key in ipairs(json.keys(values)) do
+      lines[#lines + 1] = ("%s = %s\n"):format(key, json.encode(values[key]))
+    end
   end
-  for index, item in ipairs(value) do
-    list_settings(key .. "." .. (item.name or index), item, lines)
-  end
-  for _, name in ipairs(json.keys(value)) do
-    list_settings(key .. "." .. name, value[name], lines)
-  end
+  return table.concat(lines)
 end
 
 ---@type Command
@@ -36,11 +39,7 @@ return {
     if options.passes then
       return system.print(dumps or error(problem.new(path .. ": --passes takes a recipe", problem.USAGE)))
     end
-    local lines = {}
-    for _, key in ipairs(SHOWN) do
-      list_settings(key, manifest[key], lines)
-    end
-    system.print(table.concat(lines) .. "\n" .. graph:listing(options.full))
+    system.print(list_settings(manifest) .. "\n" .. graph:listing(options.full))
     system.print("\nmemory\n" .. report.memory(manifest.summary.devices[1]))
   end,
 }

@@ -2,7 +2,7 @@
 local problem = require "frontend.problem"
 local system = require "native.system"
 
-local NAMES = { "compile", "explain", "dump", "data", "fetch" }
+local NAMES = { "compile", "explain", "dump", "diff", "data", "fetch" }
 
 ---@class Flag
 ---@field name string such as "--json"; its key in the options is "json"

@@ -66,6 +66,17 @@ static int create(lua_State *lua) {
     return *writer ? 1 : host_raise(lua, &error);
 }
 
+// read_hash(path): verifies a token file, and gives what `finish` gave.
+static int read_hash(lua_State *lua) {
+    Error error;
+    Tokens *tokens = tokens_open(luaL_checkstring(lua, 1), &error);
+    if (!tokens)
+        return host_raise(lua, &error);
+    uint64_t hash = tokens_hash(tokens);
+    tokens_close(tokens);
+    return host_push_owned(lua, text_format("%016" PRIx64, hash));
+}
+
 // shuffle(list, seed): permutes a list of integers in place.
 static int shuffle_list(lua_State *lua) {
     uint64_t seed = (uint64_t)luaL_checkinteger(lua, 2);
@@ -99,6 +110,7 @@ int native_open_tokens(lua_State *lua) {
     };
     static const luaL_Reg functions[] = {
         {"create", create},
+        {"read_hash", read_hash},
         {"shuffle", shuffle_list},
         {"random_ids", random_ids},
         {NULL, NULL},

@@ -14,7 +14,7 @@ end
 
 ---@param seconds number
 ---@return string
-local function duration(seconds)
+function report.duration(seconds)
   return seconds < 120 and ("%.0f s"):format(seconds)
     or seconds < 7200 and ("%.0f min"):format(seconds / 60)
     or ("%.1f h"):format(seconds / 3600)
@@ -53,7 +53,7 @@ end
 ---@return string
 function report.speed(summary)
   local known = summary.steps ~= json.null
-  local whole = known and (", %s for %s"):format(duration(summary.predicted_seconds), counted(summary.steps, "step"))
+  local whole = known and (", %s for %s"):format(report.duration(summary.predicted_seconds), counted(summary.steps, "step"))
   return ("%s/s%s"):format(counted(summary.predicted_tokens_per_s, "token"), whole or "")
 end
 

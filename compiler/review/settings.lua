@@ -1,0 +1,104 @@
+-- The settings that differ between two plans, under the keys that --set takes.
+local files = require "native.files"
+local flat = require "review.flat"
+local manifests = require "planner.manifest"
+
+local settings = {}
+
+---@class Reviewed
+---@field path string its folder is where the manifest's paths start
+---@field manifest table
+---@field graph Graph
+
+local SPANS = { "train.schedule.warmup", "train.eval_every", "train.save_every" }
+local RENAMED = { ["model.id"] = "model.source", ["model.folder"] = "model.source" }
+
+---Puts a span back into the form that a recipe gives it.
+---@param values table<string, any>
+---@param key string
+local function join_span(values, key)
+  local function take(unit)
+    local amount = values[key .. "." .. unit]
+    values[key .. "." .. unit] = nil
+    return amount
+  end
+  local steps, fraction, epochs, minutes = take "steps", take "fraction", take "epochs", take "minutes"
+  values[key] = steps or fraction and ("%.12g%%"):format(100 * fraction) or epochs and "epoch"
+    or minutes and ("%.12gmin"):format(minutes)
+end
+
+---A saved adapter's own settings hold, whatever the recipe's defaults are.
+---@param values table<string, any>
+---@param adapter Adapter
+local function resolve_adapter(values, adapter)
+  local prefix = "adapters." .. adapter.name .. "."
+  values[prefix .. "name"] = nil
+  if adapter.saved then
+    values[prefix .. "rank"], values[prefix .. "dropout"] = adapter.targets[1].rank, adapter.dropout
+    values[prefix .. "alpha"], values[prefix .. "targets"] = nil, nil
+    values[prefix .. "hash"] = adapter.hash
+  end
+end
+
+---@param plan Reviewed
+---@param base string the folder that paths are to start from
+---@param path string|string[] as the manifest has it
+---@return string|string[]
+local function rebased(plan, base, path)
+  if type(path) == "string" then
+    local kept = base ~= "/" and path:find "^/"
+    return kept and path or files.relative(files.join(files.folder(plan.path), path), base)
+  end
+  local paths = {}
+  for index, item in ipairs(path) do
+    paths[index] = rebased(plan, base, item)
+  end
+  return paths
+end
+
+---@param plan Reviewed
+---@return table<string, any> values with paths as the recipe's folder sees them
+---@return table<string, any> places the paths alone, as the root folder sees them
+local function values_of(plan)
+  local manifest, values, places = plan.manifest, {}, {}
+  local home = files.join(files.folder(plan.path), manifest.origin.folder)
+  for key, value in pairs(flat.of(manifest.recipe)) do
+    local name = RENAMED[key] or key:gsub("%.kind$", "")
+    values[name] = value
+    if manifests.PATH_KEYS[key:match "[^.]*$"] then
+      values[name], places[name] = rebased(plan, home, value), rebased(plan, "/", value)
+    end
+  end
+  for _, key in ipairs(SPANS) do
+    join_span(values, key)
+  end
+  for _, adapter in ipairs(manifest.adapters) do
+    resolve_adapter(values, adapter)
+  end
+  for key, value in pairs(manifest.model.effective_config) do
+    values["model.config." .. key] = value
+  end
+  values["model.commit"] = manifest.model.commit
+  return values, places
+end
+
+---A path is unchanged if both recipes spell it alike, as in two copies of a project, or if it leads to the
+---same place. The default output follows the recipe's name, which is no setting.
+---@param a Reviewed
+---@param b Reviewed
+---@return Change[]
+function settings.changes(a, b)
+  local before, old_places = values_of(a)
+  local after, new_places = values_of(b)
+  for key, place in pairs(old_places) do
+    if flat.equal(place, new_places[key]) then
+      after[key] = before[key]
+    end
+  end
+  if a.manifest.origin.default_output and b.manifest.origin.default_output then
+    after.output = before.output
+  end
+  return flat.changes(before, after)
+end
+
+return settings
