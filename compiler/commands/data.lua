@@ -37,7 +37,7 @@ end
 
 ---Decodes ever longer prefixes, since a decoder treats the start of a text specially. A character whose bytes
 ---lie in two stretches goes to the second.
----@param tokenizer? userdata
+---@param tokenizer? Tokenizer
 ---@return fun(ids: integer[]): string the text that these ids add to those before
 local function running_decoder(tokenizer)
   local seen, shown = {}, 0
@@ -55,7 +55,7 @@ end
 
 ---@param example Example
 ---@param origin Origin
----@param tokenizer? userdata without one, the ids are shown
+---@param tokenizer? Tokenizer without one, the ids are shown
 local function show(example, origin, tokenizer)
   system.print(("== %s (%s): %s, %d trained%s\n"):format(
     origin.file and ("%s:%d"):format(origin.file, origin.line) or "example " .. origin.line,
@@ -154,7 +154,7 @@ return {
     local limit = parse_limit(options.limit)
     local recipe = recipes.load(path, options.set)
     local source = hub.locate(recipe.settings.model, recipe.where "model")
-    local config = json.read(source:file "config.json")
+    local config = json.read(source:required_file "config.json")
     if options.json then
       write_lines(recipe, source, config, limit or math.huge)
     else

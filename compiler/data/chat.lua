@@ -113,6 +113,7 @@ end
 ---@param extras Extras
 ---@return Render
 function Chat:renderer(template, extras)
+  ---@type table<string, any>
   local variables = { tools = json.null, documents = json.null }
   for _, layer in ipairs { self.vocabulary.special, extras.options or {}, { tools = extras.tools } } do
     for name, value in pairs(layer) do
@@ -188,12 +189,11 @@ function Chat:encode(turns, extras, first_trained)
   local style = self:style(extras)
   local calls_omitted = self:prepare_calls(style, turns)
   local render = self:renderer(style.template, extras)
-  local text, spans = render(turns)
-  if not first_trained then
-    spans = nil
-  elseif style.template.has_generation_tags then
-    spans = responses.tagged(render, turns, first_trained, spans)
-  else
+  local text, generated = render(turns)
+  local spans
+  if first_trained and style.template.has_generation_tags then
+    spans = responses.tagged(render, turns, first_trained, generated)
+  elseif first_trained then
     spans = responses.find(render, turns, first_trained, text, self:frame(style, extras.options))
   end
   local example = self.vocabulary:encode(text, spans, false)

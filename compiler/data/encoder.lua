@@ -61,7 +61,7 @@ end
 local BY_SHAPE = {}
 
 function BY_SHAPE.input_ids(row, encoding)
-  local ids, size = list_column(row, "input_ids"), encoding.vocabulary_size
+  local ids, size = assert(list_column(row, "input_ids")), encoding.vocabulary_size
   local labels, mask = list_column(row, "labels", #ids) or ids, list_column(row, "attention_mask", #ids)
   local example = { ids = {}, labels = {} }
   local function token(column, list, position, alternative)
@@ -73,10 +73,9 @@ function BY_SHAPE.input_ids(row, encoding)
       )
   end
   for position = 1, #ids do
-    local attended = not mask and 1 or below(mask[position], 2)
-    if not attended then
+    if mask and not below(mask[position], 2) then
       rows.refuse(("item %d of attention_mask"):format(position), "0 or 1", mask[position])
-    elseif attended == 1 then
+    elseif not mask or mask[position] == 1 then
       local kept = #example.ids + 1
       example.ids[kept] = token("input_ids", ids, position, "")
       example.labels[kept] = labels[position] == IGNORED and IGNORED

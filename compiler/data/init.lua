@@ -40,13 +40,16 @@ end
 ---@return Splits
 local function read_dataset(recipe, encode, summary, keep)
   local chosen = selection.choose(recipe)
-  summary.dropped.skipped = chosen.skipped > 0 and chosen.skipped or nil
+  if chosen.skipped > 0 then
+    summary.dropped.skipped = chosen.skipped
+  end
   local example_of = {}
   selection.visit(chosen, function(row, number, origin)
     local example, reason = encode(row)
     if example then
       example_of[number] = keep(example, origin)
     else
+      ---@cast reason -?
       summary.dropped[reason] = (summary.dropped[reason] or 0) + 1
     end
   end)

@@ -45,7 +45,7 @@ local function read_message(message, name)
   if not rows.is_object(message) or type(message.role) ~= "string" then
     rows.refuse(name, "an object with a role and content", message)
   end
-  local content = message.content
+  local content = message.content --[[@as any]]
   message = rows.drop_nulls(with(message, "content", content)) -- a copy: `format` may reuse its tables
   if message.tool_calls ~= nil and not json.is_array(message.tool_calls) then
     rows.refuse("tool_calls in " .. name, "a list", message.tool_calls)

@@ -66,8 +66,9 @@ local function split(text, mark)
 end
 
 ---@param what string
+---@return any never
 local function refuse(what)
-  problem.raise(
+  return problem.raise(
     nil,
     "cannot tell where the chat template writes %s; mark the assistant's text in it with "
       .. '{%% generation %%} and {%% endgeneration %%}, or use loss = sft { on = "all" }',
@@ -89,7 +90,7 @@ end
 ---@param last string what follows the words of a final turn
 ---@param inner string the same for a turn before a question
 ---@param eos string
----@param tokenizer userdata
+---@param tokenizer Tokenizer
 ---@return string
 local function find_closing(last, inner, eos, tokenizer)
   last = trim_end(last)
@@ -114,8 +115,8 @@ end
 function responses.frame(render, vocabulary)
   local before, last = split(render { USER_PROBE, ASSISTANT_PROBE }, ANSWER)
   local _, inner = split(render { USER_PROBE, ASSISTANT_PROBE, USER_PROBE }, ANSWER)
-  if not before or not inner then
-    refuse "an assistant's message"
+  if not before or not last or not inner then
+    return refuse "an assistant's message"
   end
   local eos = vocabulary.special.eos_token or ""
   return {
@@ -147,7 +148,7 @@ local function find_turn(render, turns, index, text, frame)
   local probed = table.move(turns, 1, #turns, 1, {})
   probed[index] = ASSISTANT_PROBE
   local before, after = split(render(probed), ANSWER)
-  if not before then
+  if not before or not after then
     return nil
   end
   local start = shared_prefix(before, text)

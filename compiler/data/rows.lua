@@ -116,14 +116,16 @@ local function columns_line(row)
   if prompt ~= completion then
     return ("columns = { prompt = %q, completion = %q }"):format(prompt, completion)
   end
-  return prompt and not row.prompt and not row.completion and ("columns = { text = %q }"):format(prompt)
+  local lone_text = prompt and not row.prompt and not row.completion
+  return lone_text and ("columns = { text = %q }"):format(prompt) or nil
 end
 
 ---@param row table
 ---@param settings table
+---@return any never
 local function refuse_shape(row, settings)
   local line = not settings.format and columns_line(row)
-  problem.raise(
+  return problem.raise(
     nil,
     "a row needs text, messages, prompt with completion, or input_ids, but %s %s%s",
     settings.format and "format returned the columns" or "the columns with a value here are",

@@ -15,7 +15,7 @@ local selection = {}
 
 ---Calls `visit` for each row of a file, with the reader placed at it.
 ---@param file string
----@param visit fun(reader: userdata, line: integer)
+---@param visit fun(reader: Reader, line: integer)
 local function each_row(file, visit)
   local reader <close> = readers.open(file)
   for line in reader.advance, reader do

@@ -9,7 +9,7 @@ local vocabularies = {}
 ---@alias Span integer[] byte offsets {start, end}, from 0, end exclusive
 
 ---@class Vocabulary
----@field tokenizer userdata
+---@field tokenizer Tokenizer
 ---@field settings table tokenizer_config.json
 ---@field special table<string, string> such as bos_token and eos_token
 ---@field size integer the model's, which may differ from the tokenizer's
@@ -114,7 +114,8 @@ end
 function Vocabulary:encode_plain(text, prompt_bytes)
   local eos, bos = self:special_id "eos_token", self:special_id "bos_token"
   if not eos then
-    problem.raise(nil, "%s names no eos_token that its tokenizer has, and plain text needs one", self.model)
+    local format = "%s names no eos_token that its tokenizer has, and plain text needs one"
+    return problem.raise(nil, format, self.model)
   end
   local example = self:encode(text, prompt_bytes > 0 and { { prompt_bytes, math.maxinteger } } or nil, true)
   local ids, labels = example.ids, example.labels

@@ -19,14 +19,16 @@ local adapters = {}
 ---@field saved boolean
 ---@field hash? string of a saved adapter's tensors
 
+---@param recipe Recipe
+---@param settings table
 ---@param model Model
 ---@return string[]
-local function module_names(model)
+local function selected_modules(recipe, settings, model)
   local names = {}
   for index, linear in ipairs(model.linears) do
     names[index] = linear.module
   end
-  return names
+  return selectors.select(settings.targets, names, recipe.where("adapters." .. settings.name .. ".targets"))
 end
 
 ---A saved adapter's settings hold, so a recipe may repeat them but not contradict them.
@@ -38,7 +40,7 @@ local function check_agreement(recipe, settings, saved, model)
   local prefix = "adapters." .. settings.name .. "."
   local written = { rank = settings.rank, alpha = settings.alpha, dropout = settings.dropout }
   if recipe.given(prefix .. "targets") then
-    written.targets = selectors.select(settings.targets, module_names(model), recipe.where(prefix .. "targets"))
+    written.targets = selected_modules(recipe, settings, model)
   end
   for _, key in ipairs(json.keys(written)) do
     local theirs = key == "targets" and saved.modules or saved[key]
@@ -56,15 +58,15 @@ end
 ---@param model Model
 ---@return LoraSettings
 local function lora_settings(recipe, settings, model)
-  local prefix = "adapters." .. settings.name .. "."
   if settings.from then
-    local saved = problem.at(recipe.where(prefix .. "from"), peft.read, settings.from, model.linears)
+    local place = recipe.where("adapters." .. settings.name .. ".from")
+    local saved = problem.at(place, peft.read, settings.from, model.linears)
     check_agreement(recipe, settings, saved, model)
     return saved
   end
   return {
     rank = settings.rank, alpha = settings.alpha, dropout = settings.dropout, rslora = false,
-    modules = selectors.select(settings.targets, module_names(model), recipe.where(prefix .. "targets")),
+    modules = selected_modules(recipe, settings, model),
   }
 end
 

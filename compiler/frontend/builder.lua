@@ -110,9 +110,10 @@ end
 ---@param frequencies number[]
 ---@return Value
 function Builder:rope_table(frequencies)
-  local positions, angles = self.graph:feed "positions", self.graph:temporary("f32", "tokens", 2 * #frequencies)
-  self.graph:emit("rope_table", { positions = positions, table = angles, frequencies = frequencies, scale = 1 })
-  return angles
+  local fields = { positions = self.graph:feed "positions", frequencies = frequencies, scale = 1 }
+  fields.table = self.graph:temporary("f32", "tokens", 2 * #frequencies)
+  self.graph:emit("rope_table", fields)
+  return fields.table
 end
 
 ---@param x Value
@@ -181,8 +182,8 @@ end
 ---@return Value
 function Builder:logprobs(hidden, head)
   local rows = self.graph:feed "target_rows"
-  local predicting = self:emit("gather_rows", { table = hidden, indices = rows }, hidden, { count = "targets" })
-  local fields = { logits = self:project(predicting, head), tokens = self.graph:feed "target_tokens" }
+  local sources = self:emit("gather_rows", { table = hidden, indices = rows }, hidden, { count = "targets" })
+  local fields = { logits = self:project(sources, head), tokens = self.graph:feed "target_tokens" }
   return self:emit("logprob", fields, rows, { dtype = "f32" })
 end
 

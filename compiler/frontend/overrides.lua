@@ -15,6 +15,9 @@ local overrides = {}
 local function is_code(field, text)
   if field and values.takes_only_text(field) then
     return text:find "^[\"']" ~= nil
+  elseif field and (field.single or field.shorthand) then -- a path may hold brackets and apostrophes
+    local argument = text:match "^[%w_]*%s*%(?%s*(.-)%s*%)?$"
+    return (text:find "^%(?[\"']" or argument:find "^{" or argument:find "^([\"']).*%1$") ~= nil
   end
   return text:find "[{(\"']" ~= nil
 end

@@ -27,6 +27,7 @@ end
 ---@param place? string such as "recipe.lua:12"
 ---@param format string
 ---@param ... any
+---@return any never so that it can end an `or`
 function problem.raise(place, format, ...)
   error(problem.new((place and place .. ": " or "") .. format:format(...)))
 end

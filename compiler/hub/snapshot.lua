@@ -35,7 +35,7 @@ function Snapshot:describe(name)
   local in_doubt = not self.answered and not listed
   local patience = in_doubt and PATIENCE_WITH_CACHE_SECONDS or nil
   local file, failure = client.describe(self.id, self.commit, name, patience)
-  if file or failure.absent then
+  if not failure or failure.absent then
     self.answered = true
     if failure and failure.code then -- a bare 404 may come from a server that is no hub
       cache.note_absence(self.id, self.commit, name)
@@ -98,7 +98,9 @@ function snapshot.open(id, revision, first_name)
     end
     cache.note_commit(id, revision, file.commit)
     return new(id, file.commit, { answered = true })
-  elseif not cached or failure.code == "RevisionNotFound" then
+  end
+  ---@cast failure -?
+  if not cached or failure.code == "RevisionNotFound" then
     local prefix = failure.transient and id .. " is not in the cache, and " or ""
     problem.raise(nil, "%s%s", prefix, failure.message)
   end

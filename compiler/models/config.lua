@@ -48,7 +48,7 @@ end
 ---@return any never
 function Config:refuse(key, expected)
   local found = self:get(key) == nil and "is missing" or "is " .. json.encode(self:get(key)):sub(1, 120)
-  problem.raise(self.path, "%s%s %s; this version takes %s", self.prefix, key, found, expected)
+  return problem.raise(self.path, "%s%s %s; this version takes %s", self.prefix, key, found, expected)
 end
 
 ---@param key string
@@ -76,7 +76,8 @@ end
 ---@param key string
 ---@return integer
 function Config:layer_count(key)
-  return self:size(key) <= MAX_LAYERS and self:size(key) or self:refuse(key, ("at most %d"):format(MAX_LAYERS))
+  local count = self:size(key)
+  return count <= MAX_LAYERS and count or self:refuse(key, ("at most %d"):format(MAX_LAYERS))
 end
 
 ---@param key string
@@ -107,7 +108,7 @@ function Config:require_default(defaults)
     local value, default = self:get(key), defaults[key]
     local empty = default == false and type(value) == "table" and next(value) == nil
     if value ~= nil and value ~= default and not empty then
-      self:refuse(key, default == false and "only models and adapters without it" or "only " .. json.encode(default))
+      self:refuse(key, "only " .. (default and json.encode(default) or "models and adapters without it"))
     end
   end
 end

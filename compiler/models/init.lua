@@ -49,12 +49,13 @@ end
 local function family_of(config)
   local family, classes = FAMILIES[config:get "model_type" or ""], config:section("architectures").values
   if not family or (classes[1] or family.class) ~= family.class then
-    local format = "the architecture %s (model_type %s) is not supported; this version trains LlamaForCausalLM"
-    problem.raise(config.path, format, tostring(classes[1] or "unnamed"), tostring(config:get "model_type"))
+    local format = "the architecture %s (model_type %s) is not supported; this version trains %s"
+    local class, model_type = tostring(classes[1] or "unnamed"), tostring(config:get "model_type")
+    problem.raise(config.path, format, class, model_type, FAMILIES.llama.class)
   end
   config:require_default { quantization_config = false }
   config:record("model_type", config:get "model_type")
-  return require(family.module)
+  return (require(family.module))
 end
 
 ---@param recipe Recipe
@@ -63,7 +64,8 @@ function models.open(recipe)
   local source = hub.locate(recipe.settings.model, recipe.where "model")
   local config = configs.read(source:required_file "config.json")
   local random = recipe.settings.model.weights == "random"
-  local model = setmetatable({ source = source, config = config, random = random, family = family_of(config) }, Model)
+  local family = family_of(config)
+  local model = setmetatable({ source = source, config = config, random = random, family = family }, Model)
   local one_of_each = { tokens = 1, targets = 1, segments = 1, examples = 1 }
   local graph, g = problem.at(recipe.where "model", model.build, model, one_of_each, "f32", 0)
   graph:release()

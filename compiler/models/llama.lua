@@ -6,7 +6,9 @@ local rope = require "models.rope"
 ---@return Value hidden
 ---@return Value head
 return function(g, config)
-  config:require_default { hidden_act = "silu", attention_bias = false, mlp_bias = false, attention_dropout = 0 }
+  config:require_default {
+    hidden_act = "silu", attention_bias = false, mlp_bias = false, attention_dropout = 0,
+  }
   local width, vocabulary = config:size "hidden_size", config:size "vocab_size"
   local heads = config:size "num_attention_heads"
   local key_heads = config:size("num_key_value_heads", heads)
@@ -40,5 +42,6 @@ return function(g, config)
   end)
 
   hidden = g:rmsnorm("model.norm", hidden, eps)
-  return hidden, config:flag("tie_word_embeddings", false) and embeddings or g:weight("lm_head", vocabulary, width)
+  local tied = config:flag("tie_word_embeddings", false)
+  return hidden, tied and embeddings or g:weight("lm_head", vocabulary, width)
 end

@@ -37,7 +37,9 @@ function jobs.open(recipe)
   local model = models.open(recipe)
   local resolved, configs = adapters.resolve(recipe, model)
   local device = hardware.resolve(recipe, model.parameters)
-  return { recipe = recipe, model = model, device = device, adapters = resolved, adapter_configs = configs } --[[@as Job]]
+  local job = { recipe = recipe, model = model, device = device }
+  job.adapters, job.adapter_configs = resolved, configs
+  return job
 end
 
 ---@param job Job
@@ -71,7 +73,8 @@ function jobs.estimate_data(job)
     for index = 1, examples do
       lengths[index] = length
     end
-    return { examples = examples, tokens = examples * length, targets = examples * (length - 1), lengths = lengths }
+    local tokens = examples * length
+    return { examples = examples, tokens = tokens, targets = tokens - examples, lengths = lengths }
   end
   local evaluates = settings.data.eval or settings.data.holdout > 0
   job.data = {

@@ -6,7 +6,7 @@ local json = require "native.json"
 
 local manifests = {}
 
-local RANDOM_NOTICE = "This adapter was trained on random weights, to rehearse a job. It is of no other use.\n"
+local RANDOM_NOTICE = "This adapter was trained on random weights, to rehearse a job. It has no other use.\n"
 
 ---Gives paths as seen from the plan. One that the recipe wrote in full, outside its own folder, stays as it
 ---is, so that moving the project changes no byte.
@@ -40,14 +40,22 @@ local function portable(value, write_path, is_path)
   return type(value) == "function" and "function" or is_path and write_path(value) or value
 end
 
+---7% of 100 steps is 7 steps, though the product is 7.000000000000001.
+---@param steps number
+---@return integer
+local function round_up(steps)
+  return math.ceil(steps * (1 - 1e-12))
+end
+
 ---@param job Job
 ---@return table
 local function training_of(job)
   local train = job.recipe.settings.train
   local steps_per_epoch = math.ceil(job.data.train.examples / train.global_batch)
-  local steps = train.steps or math.ceil(train.epochs * steps_per_epoch)
+  local steps = train.steps or round_up(train.epochs * steps_per_epoch)
   local function in_steps(span)
-    return span.steps or span.fraction and math.ceil(span.fraction * steps) or span.epochs and steps_per_epoch or 0
+    return span.steps or span.fraction and round_up(span.fraction * steps)
+      or span.epochs and steps_per_epoch or 0
   end
   return {
     steps = steps, global_batch = train.global_batch,
@@ -75,7 +83,9 @@ local function summary_of(job, chosen, training)
   local steps = (not job.data_is_assumed or job.recipe.settings.train.steps) and training.steps
   return {
     fits = chosen.fits,
-    parameters = { total = job.model.parameters, trainable = adapters.trainable_parameters(job.adapters, job.model) },
+    parameters = {
+      total = job.model.parameters, trainable = adapters.trainable_parameters(job.adapters, job.model),
+    },
     weights = job.recipe.settings.model.weights,
     data = {
       assumed = job.data_is_assumed, examples = job.data.train.examples, tokens = job.data.train.tokens,
@@ -122,7 +132,9 @@ function manifests.build(job, chosen, plan_folder)
   local recipe = portable(job.recipe.settings, path_writer(job.recipe, plan_folder))
   local training, saved = training_of(job), {}
   for index, adapter in ipairs(job.adapters) do
-    saved[adapter.name] = adapter.saved and { folder = recipe.adapters[index].from, hash = adapter.hash } or nil
+    if adapter.saved then
+      saved[adapter.name] = { folder = recipe.adapters[index].from, hash = adapter.hash }
+    end
   end
   local summary = summary_of(job, chosen, training)
   return {

@@ -161,6 +161,7 @@ end
 local function applying(builtins)
   return function(node, operands, arguments)
     local subject, name = operands[1], node.name
+    ---@type function
     local builtin = builtins[name] or function()
       guard.fail("the %s '%s' is not supported", node.kind, name)
     end

@@ -19,8 +19,9 @@ local steps_left, calls = guard.STEPS, 0
 ---Raises a problem; `guard.run` adds the place.
 ---@param format string
 ---@param ... any
+---@return any never
 function guard.fail(format, ...)
-  problem.raise(nil, format, ...)
+  return problem.raise(nil, format, ...)
 end
 
 ---@param steps integer

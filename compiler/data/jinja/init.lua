@@ -12,7 +12,7 @@ local jinja = {}
 ---@class Template
 ---@field name string
 ---@field has_generation_tags boolean
----@field private body Statement
+---@field package body Statement
 local Template = {}
 Template.__index = Template
 

@@ -44,7 +44,8 @@ end
 ---@return string? word the coming token, if it is a name or a symbol
 function Parser:word(ahead)
   local token = self.tokens[self.position + (ahead or 0)]
-  return token and (token.kind == "name" or token.kind == "symbol") and token.value or nil
+  local is_word = token and (token.kind == "name" or token.kind == "symbol")
+  return is_word and token.value --[[@as string]] or nil
 end
 
 ---@param word string
@@ -54,9 +55,10 @@ function Parser:accept(word)
 end
 
 ---@param wanted string
+---@return any never
 function Parser:refuse(wanted)
   local token = self:take()
-  guard.fail("expected %s, found '%s'", wanted, token.value)
+  return guard.fail("expected %s, found '%s'", wanted, token.value)
 end
 
 ---@param word string
@@ -66,7 +68,7 @@ end
 
 ---@return string
 function Parser:name()
-  return self:peek().kind == "name" and self:take().value or self:refuse "a name"
+  return self:peek().kind == "name" and self:take().value --[[@as string]] or self:refuse "a name"
 end
 
 ---Calls a parsing function one level deeper.

@@ -42,7 +42,7 @@ local function python_string(text)
   local quote = text:find("'", 1, true) and not text:find('"', 1, true) and '"' or "'"
   return quote .. replace_characters(text, "[%c\\'\xC2-\xF4][\x80-\xBF]*", function(character)
     if character == quote or PYTHON_ESCAPES[character] then
-      return PYTHON_ESCAPES[character] or "\\" .. quote
+      return PYTHON_ESCAPES[character] or ("\\" .. quote)
     elseif strings.category(character):find "^[CZ]" then
       local code = utf8.codepoint(character)
       return (code < 0x100 and "\\x%02x" or code < 0x10000 and "\\u%04x" or "\\U%08x"):format(code)

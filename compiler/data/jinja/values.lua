@@ -57,9 +57,9 @@ local function kind_of(value)
     local is_list = not (metatable and metatable.__keys) and (value[1] ~= nil or next(value) == nil)
     return is_list and "list" or "dict"
   elseif lua_type == "string" or lua_type == "boolean" then
-    return lua_type
+    return lua_type --[[@as "string"|"boolean"]]
   elseif lua_type == "number" then
-    return math.type(value)
+    return math.type(value) --[[@as "integer"|"float"]]
   end
   return value == NONE and "none" or guard.fail("a variable holds a Lua %s", lua_type)
 end

@@ -1,0 +1,12 @@
+---@meta native.hub_cache
+-- compiler/hub/lua_hub_cache.c
+
+---@class NativeHubCache
+---@field model_folder fun(id: string): string
+---@field snapshot_folder fun(id: string, commit: string): string
+---@field token_path fun(): string
+---@field lock fun(file: file*, wait: boolean): boolean
+---@field link fun(target: string, path: string): boolean?, string?, integer?
+local hub_cache = {}
+
+return hub_cache

@@ -1,0 +1,16 @@
+---@meta native.tokenizer
+-- compiler/data/tokenizer/lua_tokenizer.c
+
+---@class Tokenizer
+---@field encode fun(self: self, text: string, add_special_tokens: boolean): integer[], integer[], integer[]
+---@field decode fun(self: self, ids: integer[]): string
+---@field id fun(self: self, token_text: string): integer?
+---@field token fun(self: self, id: integer): string?
+---@field size fun(self: self): integer
+---@field is_special fun(self: self, id: integer): boolean
+
+---@class NativeTokenizer
+---@field open fun(path: string): Tokenizer
+local tokenizer = {}
+
+return tokenizer

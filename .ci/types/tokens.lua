@@ -1,0 +1,15 @@
+---@meta native.tokens
+-- compiler/data/lua_tokens.c
+
+---@class TokensWriter
+---@field append fun(self: self, ids: integer[], labels: integer[])
+---@field finish fun(self: self, train: integer[], eval: integer[]): string
+
+---@class NativeTokens
+---@field IGNORED integer
+---@field create fun(path?: string): TokensWriter
+---@field shuffle fun(list: integer[], seed: integer)
+---@field random_ids fun(seed: integer, example: integer, length: integer, vocabulary: integer): integer[]
+local tokens = {}
+
+return tokens
