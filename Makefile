@@ -30,14 +30,14 @@ TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
 
-.PHONY: all programs test-programs test test-gpu oracle lint lint-types format clean
+.PHONY: all programs test-programs test test-gpu oracle bench lint lint-types format clean
 all: programs $(MODULES)
 programs: $(PROGRAMS)
 test-programs: programs $(TEST_PROGRAMS)
 
 setup-%:
 	@.ci/setup $*
-setup-test setup-oracle: setup-build
+setup-test setup-oracle setup-bench: setup-build
 setup-lint: setup-test
 
 $(BUILD)/obj/%.c.o: %.c | setup-build
@@ -94,6 +94,10 @@ test-gpu: all test-programs setup-oracle
 
 oracle: test-programs setup-oracle
 	@$(call PYTEST,oracle) tests/oracle
+
+# For part of it: make bench BENCH="fast long:qlc,unsloth"
+bench: all setup-bench
+	@QLC_BUILD=$(abspath $(BUILD)) PYTHONPATH=tests .venv/bench/bin/python -m bench $(BENCH)
 
 C_FILES := $(call sources,compiler runtime kernels tests,*.c)
 FORMATTED := $(C_FILES) $(foreach kind,h cu cuh,$(call sources,compiler runtime kernels tests,*.$(kind)))

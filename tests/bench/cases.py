@@ -1,0 +1,71 @@
+"""The benchmark's cases. qlc runs recipes/bench/NAME.lua; each peer runs the workload listed here."""
+
+from dataclasses import dataclass, field
+
+WARMUP_STEPS, TIMED_STEPS = 3, 6
+OURS = "qlc"
+PEERS = ("unsloth", "liger", "plain")
+STACKS = (OURS, *PEERS)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    rows: int
+    length: int
+    limit_gib: float
+    dropout: float = 0.0
+    # For each peer that takes part: "off", "on" or "offloaded".
+    recompute: dict = field(default_factory=dict, compare=False)
+
+    @property
+    def tokens(self):
+        return self.rows * self.length
+
+    @property
+    def stacks(self):
+        return [OURS, *self.recompute]
+
+
+# The plain stack always recomputes: its activations would take most of an 80 GB card, or more.
+FASTEST = {"unsloth": "off", "liger": "off", "plain": "on"}
+LEANEST = {"unsloth": "offloaded", "liger": "on", "plain": "on"}
+
+CASES = {
+    case.name: case
+    for case in (
+        Case("fast", rows=4, length=2048, limit_gib=38, recompute=FASTEST),
+        Case("dropout", rows=4, length=2048, limit_gib=38, dropout=0.1, recompute=FASTEST),
+        Case("tight", rows=4, length=2048, limit_gib=11.7, recompute=LEANEST),
+        Case("long", rows=1, length=32768, limit_gib=15.8, recompute=LEANEST),
+        Case("small", rows=1, length=2048, limit_gib=6.5, recompute=LEANEST),
+        Case("streamed", rows=4, length=2048, limit_gib=4),
+        Case("70b", rows=4, length=2048, limit_gib=12),
+    )
+}
+
+
+class MeasurementError(Exception):
+    """One stack could not run one case. The message goes into that row."""
+
+
+def require_known(kind, name, known):
+    if name not in known:
+        raise ValueError(f"'{name}' is not a {kind}; choose from {', '.join(known)}")
+
+
+def select(words, stacks=STACKS):
+    """Gives the (case name, stack) pairs that words such as `fast` and `long:qlc,unsloth` ask for."""
+    for stack in stacks:
+        require_known("stack", stack, STACKS)
+    chosen = []
+    for word in words or CASES:
+        name, colon, listed = word.partition(":")
+        require_known("case", name, CASES)
+        possible = CASES[name].stacks
+        for stack in listed.split(",") if colon else [stack for stack in possible if stack in stacks]:
+            require_known(f"stack of {name}", stack, possible)
+            chosen.append((name, stack))
+    if not chosen:
+        raise ValueError("none of these stacks takes part in these cases")
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,96 @@
+"""Writes a Llama checkpoint for the peers to load: the true shapes in bf16, with random weights."""
+
+import json
+import math
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+
+# Matrices are cut from one endless repetition of a pool, so that the time goes into writing and not into
+# drawing 8 billion numbers. The pool's length is prime, so no two rows of a matrix are alike.
+POOL_VALUES = 4_194_301
+DEVIATION = 0.02
+
+
+def to_bf16(values):
+    return (values.astype(numpy.float32).view(numpy.uint32) >> 16).astype(numpy.uint16)
+
+
+def layer_shapes(config, index):
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    key_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    shapes = {
+        "input_layernorm": [hidden],
+        "self_attn.q_proj": [hidden, hidden],
+        "self_attn.k_proj": [key_width, hidden],
+        "self_attn.v_proj": [key_width, hidden],
+        "self_attn.o_proj": [hidden, hidden],
+        "post_attention_layernorm": [hidden],
+        "mlp.gate_proj": [inner, hidden],
+        "mlp.up_proj": [inner, hidden],
+        "mlp.down_proj": [hidden, inner],
+    }
+    return {f"model.layers.{index}.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def shard_shapes(config):
+    table = [config["vocab_size"], config["hidden_size"]]
+    return [
+        {"model.embed_tokens.weight": table},
+        {"model.norm.weight": [config["hidden_size"]], "lm_head.weight": table},
+        *(layer_shapes(config, index) for index in range(config["num_hidden_layers"])),
+    ]
+
+
+def safetensors_header(shapes):
+    entries, offset = {"__metadata__": {"format": "pt"}}, 0
+    for name, shape in shapes.items():
+        end = offset + 2 * math.prod(shape)
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_shard(path, shapes, pool, generator):
+    with path.open("wb") as file:
+        file.write(safetensors_header(shapes))
+        for shape in shapes.values():
+            source = pool if len(shape) == 2 else to_bf16(numpy.ones(shape))
+            left, start = math.prod(shape), generator.integers(len(source))
+            while left:
+                piece = source[start : start + left]
+                file.write(piece)
+                left, start = left - len(piece), 0
+
+
+def write_tokenizer(folder, size):
+    """Unsloth will not load a model without one. Nothing is tokenized."""
+    words = {f"t{index}": index for index in range(size)}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "t0"}
+    core = {"added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings.update(unk_token="t0", bos_token="t1", eos_token="t2", pad_token="t3")
+    (folder / "tokenizer.json").write_text(json.dumps(core))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write(folder, config_path):
+    config = json.loads(config_path.read_text())
+    folder.mkdir()
+    shutil.copy(config_path, folder / "config.json")
+    generator = numpy.random.default_rng(0)
+    pool = to_bf16(generator.normal(0, DEVIATION, POOL_VALUES))
+    shards = {f"model-{index:05}.safetensors": shapes for index, shapes in enumerate(shard_shapes(config))}
+    with ThreadPoolExecutor() as threads:
+        writes = [
+            threads.submit(write_shard, folder / name, shapes, pool, generator.spawn(1)[0])
+            for name, shapes in shards.items()
+        ]
+        write_tokenizer(folder, config["vocab_size"])
+    for finished in writes:
+        finished.result()
+    places = {tensor: name for name, shapes in shards.items() for tensor in shapes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))

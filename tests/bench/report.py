@@ -1,0 +1,102 @@
+"""Turns one run's results.json into the table of docs/performance.md: python -m bench.report RESULTS [PAGE].
+
+The whole table is replaced, so it never holds figures from two runs.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+from bench.cases import CASES, OURS, STACKS, WARMUP_STEPS
+from support.programs import ROOT
+
+PAGE = ROOT / "docs/performance.md"
+BEGIN, END = "<!-- bench:begin -->", "<!-- bench:end -->"
+GIB = 2**30
+HEADINGS = ["Case", "Step", "Limit, GiB", "Stack", "Recompute", "tokens/s", "Peak, GiB", "qlc's speed-up"]
+ALIGNMENT = ["---", "---", "---:", "---", "---", "---:", "---:", "---:"]
+COMMON_PACKAGES = ["torch", "triton", "transformers", "peft", "bitsandbytes"]
+# The page names these. results.json holds all that are installed.
+PACKAGES = {
+    OURS: ["commit"],
+    "unsloth": ["unsloth", "unsloth-zoo", "xformers", "flash-attn", *COMMON_PACKAGES],
+    "liger": ["liger-kernel", *COMMON_PACKAGES],
+    "plain": COMMON_PACKAGES,
+}
+
+
+def tokens_per_s(result):
+    return result["rows"] * result["length"] / statistics.median(result["steps_s"][WARMUP_STEPS:])
+
+
+def memory_cell(result):
+    if result["peak_bytes"] is None:
+        return "not measured"
+    peak_gib = result["peak_bytes"] / GIB
+    return f"{peak_gib:.2f}" + (" (over)" if peak_gib > result["limit_gib"] else "")
+
+
+def figure_cells(result, ours):
+    if "error" in result:
+        cause = result["error"].replace("|", "\\|").replace("`", "'")
+        return [f"failed: `{cause}`", "", ""]
+    comparable = ours is not None and ours is not result and "error" not in ours
+    ratio = f"{tokens_per_s(ours) / tokens_per_s(result):.2f}x" if comparable else ""
+    return [f"{tokens_per_s(result):,.0f}", memory_cell(result), ratio]
+
+
+def case_rows(name, by_stack):
+    for index, result in enumerate(by_stack[stack] for stack in STACKS if stack in by_stack):
+        case = [f"`{name}`", f"{result['rows']} x {result['length']:,}", f"{result['limit_gib']:g}"]
+        stack = [result["stack"], result.get("recompute", "planned")]
+        yield [*(["", "", ""] if index else case), *stack, *figure_cells(result, by_stack.get(OURS))]
+
+
+def version_lines(versions):
+    for stack in STACKS:
+        known = versions.get(stack, {})
+        if listed := [f"{name} {known[name]}" for name in PACKAGES[stack] if name in known]:
+            yield f"- {stack}: {', '.join(listed)}"
+
+
+def render(run):
+    rows, absent = [HEADINGS, ALIGNMENT], []
+    for name, case in CASES.items():
+        by_stack = {result["stack"]: result for result in run["results"] if result["case"] == name}
+        rows += case_rows(name, by_stack)
+        if missing := [stack for stack in case.stacks if stack not in by_stack]:
+            absent.append(f"`{name}` ({', '.join(missing)})" if by_stack else f"`{name}`")
+    card = run["card"]
+    paragraphs = [
+        f"One run on {run['date']}: {card['name']} at {card['power_limit_w']} W, driver {card['driver']}.",
+        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+        f"Not part of this run: {', '.join(absent)}." if absent else "",
+        "\n".join(version_lines(run["versions"])),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def publish(run, page):
+    before, _, rest = page.read_text().partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise ValueError(f"{page} has no {BEGIN} followed by {END}")
+    page.write_text(f"{before}{BEGIN}\n{render(run)}\n{END}{after}")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="bench.report", description="Put one run's table into the docs.")
+    parser.add_argument("results", type=Path, help="a run's results.json")
+    parser.add_argument("page", type=Path, nargs="?", default=PAGE, help="docs/performance.md by default")
+    options = parser.parse_args()
+    try:
+        publish(json.loads(options.results.read_text()), options.page)
+    except (json.JSONDecodeError, KeyError, TypeError):
+        parser.exit(1, f"{parser.prog}: {options.results} is not a run's results.json\n")
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
