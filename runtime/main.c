@@ -60,6 +60,8 @@ static bool take_flag(int flag, const char *word, Options *options, Error *error
     case ':':
         return FAIL(error, "%s needs a value", word);
     default:
+        if (optopt && !strchr(word, '=')) // inside a group such as -xy, `word` is still the one before
+            return FAIL(error, "unknown flag -%c; --help lists the flags", optopt);
         return FAIL(error, "unknown flag %s; --help lists the flags", word);
     }
 }
@@ -113,8 +115,8 @@ static ExitStatus train_in_output(Engine *engine, Job *job, const Options *optio
     bool usable = output_inspect(&output, job, options->restart, error);
     ExitStatus status = usable ? train(engine, job, &output, options, error) : EXIT_FAILED;
     if (status == EXIT_DONE)
-        notify(PROGRAM, "%s; the results are in %s", output.finished ? "already finished" : "finished",
-               job->output);
+        notify(PROGRAM, "%s%s; the results are in %s", output.finished ? "already finished" : "finished",
+               job->settings.random_weights ? ", with random weights" : "", job->output);
     else if (status == EXIT_RESUMABLE)
         notify(PROGRAM, "stopped after step %" PRId64 " of %" PRId64 "; run the plan again to resume",
                output.step, job->settings.steps);

@@ -2,6 +2,7 @@ local data = require "data"
 local files = require "native.files"
 local jobs = require "planner.job"
 local manifests = require "planner.manifest"
+local planner = require "planner"
 local problem = require "frontend.problem"
 local recipes = require "frontend.recipe"
 local report = require "planner.report"
@@ -17,14 +18,29 @@ local function refuse(recipe, summary)
   error(problem.new(message, problem.DOES_NOT_FIT))
 end
 
+---Creates the folder of a file.
+---@param path string
+---@return table guard when closed, it removes the file, and the folders made here unless they are in use
+local function make_room_for(path)
+  local made, folder = { path }, files.folder(path)
+  while not files.is_folder(folder) and not files.exists(folder) do
+    made[#made + 1], folder = folder, files.folder(folder)
+  end
+  files.create_folder(files.folder(path))
+  return setmetatable({}, { __close = function()
+    for _, each in ipairs(made) do
+      os.remove(each)
+    end
+  end })
+end
+
 ---@param recipe Recipe
 ---@param path string
 local function compile(recipe, path)
   local job, folder = jobs.open(recipe), files.folder(path)
-  files.create_folder(folder)
   -- The tokens keep a name of their own until the plan is sure, so that a failure leaves the old pair alone.
   local pending = path .. ".tokens.new"
-  local _ <close> = setmetatable({}, { __close = function() os.remove(pending) end })
+  local _ <close> = make_room_for(pending)
   jobs.prepare_data(job, pending)
   local chosen = search.run(job)
   local manifest = manifests.build(job, chosen, folder)
@@ -58,6 +74,16 @@ local function check(recipe, path)
   staleness.check(recipe, { path = path, manifest = manifest, graph = chosen.graph })
 end
 
+---A slip of the shell's completion must not replace an input. An empty file holds nothing to lose.
+---@param path string
+---@return boolean
+local function may_hold_plan(path)
+  if files.is_folder(path) or path:find "%.lua$" or path:find "/$" or path == "" then
+    return false
+  end
+  return not files.exists(path) or planner.is_plan(path, {}) or (pcall(files.read, path, 0))
+end
+
 ---@type Command
 return {
   summary = "turn a recipe into a plan, with its prepared tokens beside it",
@@ -68,7 +94,7 @@ return {
   },
   run = function(options, recipe_path)
     local path = options.output or "plan.bin"
-    if files.is_folder(path) or path:find "%.lua$" or path:find "/$" or path == "" then
+    if not may_hold_plan(path) then
       error(problem.new(("-o takes the name of the plan to write, not '%s'"):format(path), problem.USAGE))
     end
     local action = options.check and check or compile

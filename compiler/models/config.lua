@@ -90,6 +90,13 @@ function Config:number(key, default)
 end
 
 ---@param key string
+---@param default? number
+---@return number
+function Config:positive(key, default)
+  return self:number(key, default) > 0 and self:number(key, default) or self:refuse(key, "a number above 0")
+end
+
+---@param key string
 ---@param default boolean
 ---@return boolean
 function Config:flag(key, default)

@@ -14,6 +14,11 @@ return function(g, config)
   local key_heads = config:size("num_key_value_heads", heads)
   local head_size = config:size("head_dim", width // heads)
   local inner, eps = config:size "intermediate_size", config:number("rms_norm_eps", 1e-6)
+  if heads % key_heads ~= 0 then
+    config:refuse("num_key_value_heads", "a divisor of num_attention_heads")
+  elseif head_size % 8 ~= 0 or head_size > 256 then
+    config:refuse("head_dim", ("heads of 8, 16 and so on to 256 elements, not %d"):format(head_size))
+  end
 
   local embeddings = g:weight("model.embed_tokens", vocabulary, width)
   local embedded = g:embed(embeddings)

@@ -11,7 +11,7 @@ function SCALINGS.default(frequency)
 end
 
 function SCALINGS.linear(frequency, parameters)
-  return frequency / parameters:number "factor"
+  return frequency / parameters:positive "factor"
 end
 
 -- Slow waves are stretched, fast ones are kept, and those between are blended.
@@ -20,7 +20,7 @@ function SCALINGS.llama3(frequency, parameters, config)
   local original = config:get(key) and config:size(key) or parameters:size(key)
   local low, high = parameters:number "low_freq_factor", parameters:number "high_freq_factor"
   local kept = math.min(1, math.max(0, (original * frequency / (2 * math.pi) - low) / (high - low)))
-  return (1 - kept) * frequency / parameters:number "factor" + kept * frequency
+  return (1 - kept) * frequency / parameters:positive "factor" + kept * frequency
 end
 
 ---@param config Config
@@ -30,7 +30,7 @@ function rope.frequencies(config, head_size)
   local parameters = config:section(config:get "rope_scaling" and "rope_scaling" or "rope_parameters")
   config:require_default { partial_rotary_factor = 1 }
   parameters:require_default { partial_rotary_factor = 1 }
-  local theta = parameters:number("rope_theta", config:number("rope_theta", 10000))
+  local theta = parameters:positive("rope_theta", config:positive("rope_theta", 10000))
   local key = parameters:get "rope_type" and "rope_type" or "type"
   local scaling = SCALINGS[parameters:record("rope_type", parameters:get(key) or "default", "default")]
     or parameters:refuse(key, '"default", "linear" or "llama3"')

@@ -170,7 +170,9 @@ static const char *allocate(Device *device, Space space, int64_t bytes, void **m
     if (device->mappings[space].start)
         return "this space is allocated already";
     size_t length = bytes ? (size_t)bytes : 1; // mmap refuses an empty mapping
-    void *start = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    // Populated, so that a shortage shows now and not at the step with the longest example.
+    void *start =
+        mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     if (start == MAP_FAILED)
         return "the system refused that much memory";
     *memory = device->mappings[space].start = start;

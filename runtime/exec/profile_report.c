@@ -98,13 +98,15 @@ static void write_event(const Sample *sample, const Program *program, FILE *stre
     json_object_put(module);
 }
 
-bool profile_write_trace(const Profile *profile, const Program *program, const char *path, Error *error) {
+bool profile_write_trace(const Profile *profile, const Program *program, const char *title, const char *path,
+                         Error *error) {
     Draft draft;
     if (!draft_open(&draft, path, error))
         return false;
-    fputs("{\"traceEvents\":[\n{\"name\":\"process_name\",\"ph\":\"M\",\"pid\":1,\"args\":{\"name\":"
-          "\"qlrun\"}}",
-          draft.stream);
+    fprintf(draft.stream,
+            "{\"traceEvents\":[\n{\"name\":\"process_name\",\"ph\":\"M\",\"pid\":1,\"args\":{\"name\":"
+            "\"%s\"}}",
+            title);
     for (Stream stream = 0; stream < STREAM_COUNT; stream++)
         fprintf(draft.stream,
                 ",\n{\"name\":\"thread_name\",\"ph\":\"M\",\"pid\":1,\"tid\":%d,\"args\":{\"name\":\"%s\"}}",

@@ -173,6 +173,13 @@ static bool check_bounds(const Program *program, Error *error) {
     return true;
 }
 
+static bool check_saved_tensors(const Rehearsal *rehearsal, Error *error) {
+    FOR_EACH (binding, rehearsal->program->bindings)
+        if (*binding->file && !rehearsal->buffers[binding->view.buffer].intact)
+            return FAIL(error, "tensor %s is saved but never written", binding->name);
+    return true;
+}
+
 bool verify_placement(const Program *program, Error *error) {
     if (!check_bounds(program, error))
         return false;
@@ -189,7 +196,7 @@ bool verify_placement(const Program *program, Error *error) {
               play_routine(&rehearsal, ROUTINE_EVALUATE, steady, error) &&
               play_routine(&rehearsal, ROUTINE_STEP, 1, error) &&
               play_routine(&rehearsal, ROUTINE_EVALUATE, 1, error) &&
-              play_routine(&rehearsal, ROUTINE_STEP, steady, error);
+              play_routine(&rehearsal, ROUTINE_STEP, steady, error) && check_saved_tensors(&rehearsal, error);
     free(rehearsal.cells);
     free(rehearsal.buffers);
     free(rehearsal.events);

@@ -27,7 +27,7 @@ static int64_t integer_at(json_object *array, size_t index) {
 static bool parse_entry(json_object *entry, int64_t data_bytes, StoredTensor *tensor, Error *error) {
     json_object *shape = json_member(entry, "shape", json_type_array);
     json_object *offsets = json_member(entry, "data_offsets", json_type_array);
-    int64_t begin = integer_at(offsets, 0), end = integer_at(offsets, 1), elements = 1;
+    int64_t begin = integer_at(offsets, 0), end = integer_at(offsets, 1), elements = 1, bytes;
     bool valid = shape && begin >= 0 && end >= begin;
     tensor->rows = tensor->columns = 1;
     for (size_t i = 0; valid && i < json_object_array_length(shape); i++) {
@@ -39,10 +39,14 @@ static bool parse_entry(json_object *entry, int64_t data_bytes, StoredTensor *te
     while (tensor->dtype < DTYPE_COUNT &&
            strcmp(STORED_DTYPES[tensor->dtype], json_text(entry, "dtype", "")) != 0)
         tensor->dtype++;
-    if (!valid || (tensor->dtype < DTYPE_COUNT && (end - begin) / dtype_bytes(tensor->dtype) != elements))
+    if (valid && tensor->dtype < DTYPE_COUNT)
+        valid = !__builtin_mul_overflow(elements, dtype_bytes(tensor->dtype), &bytes) && bytes == end - begin;
+    if (!valid)
         return FAIL(error, "its shape and offsets do not agree");
+    if (end > data_bytes)
+        return FAIL(error, "the file is cut short; fetch or copy it again");
     tensor->offset_bytes += begin;
-    return end <= data_bytes || FAIL(error, "the file is cut short; fetch or copy it again");
+    return true;
 }
 
 static bool read_header(const StoredFile *file, json_object **header, int64_t *data_start,

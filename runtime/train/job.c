@@ -50,7 +50,9 @@ static bool open_model(Job *job, const Locations *locations, Error *error) {
     const char *id = locations->model ? NULL : json_text(model, "id", NULL);
     char *folder = id ? hub_snapshot_folder(id, json_text(model, "commit", ""))
                       : locate(locations->model, locations, json_text(model, "folder", ""));
-    bool ok = store_open_model(sources_add(&job->sources, "model"), folder, error);
+    bool ok = id || folder_exists(folder) ||
+              FAIL(error, "%s: the model's folder is missing; name it with --model", folder);
+    ok = ok && store_open_model(sources_add(&job->sources, "model"), folder, error);
     free(folder);
     if (!ok && id)
         return FAIL_AT(error,
@@ -73,8 +75,11 @@ static bool open_adapter(Job *job, const Locations *locations, const char *name,
     char *path = path_join(folder, ADAPTER_TENSORS_FILE), *source = text_format("adapter %s", name);
     uint64_t hash = 0;
     bool ok =
-        store_open_file(sources_add(&job->sources, source), path, error) && file_hash(path, &hash, error) &&
-        (hash_matches(entry, hash) || FAIL(error, "%s: it has changed since the plan was compiled", path));
+        file_exists(path) ||
+        FAIL(error, "%s: this saved adapter is missing; name its folder with --adapter %s=DIR", path, name);
+    ok = ok && store_open_file(sources_add(&job->sources, source), path, error) &&
+         file_hash(path, &hash, error) &&
+         (hash_matches(entry, hash) || FAIL(error, "%s: it has changed since the plan was compiled", path));
     free(folder);
     free(path);
     free(source);

@@ -51,7 +51,9 @@ static bool evaluate_if_due(Engine *engine, Log *log, int64_t step, Error *error
     if (!due || tokens_count(engine->job->tokens, SPLIT_EVAL) == 0)
         return true;
     Outcome outcome;
-    return engine_evaluate(engine, &outcome, error) && log_evaluation(log, step, &outcome, error);
+    bool ok = engine_evaluate(engine, &outcome, error) && require_finite(&outcome.metrics, error) &&
+              log_evaluation(log, step, &outcome, error);
+    return ok || FAIL_AT(error, "the evaluation at step %" PRId64, step);
 }
 
 static ExitStatus run_steps(Engine *engine, Output *output, Log *log, int64_t stop_after, Error *error) {

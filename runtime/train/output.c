@@ -40,8 +40,10 @@ static int64_t checkpoint_before(const Output *output, int64_t limit) {
     DIR *folder = opendir(inside(output, "checkpoints").text);
     int64_t latest = 0;
     for (struct dirent *entry; folder && (entry = readdir(folder));) {
-        char *end = NULL;
-        int64_t step = strncmp(entry->d_name, "step-", 5) == 0 ? strtoll(entry->d_name + 5, &end, 10) : 0;
+        if (strncmp(entry->d_name, "step-", 5) != 0)
+            continue;
+        char *end;
+        int64_t step = strtoll(entry->d_name + 5, &end, 10);
         if (step > latest && step < limit && !*end)
             latest = step;
     }
@@ -85,23 +87,43 @@ static bool write_run_state(const Output *output, bool finished, Error *error) {
 }
 
 // Calls `action` on every path that a run writes, but for run.json.
-static bool for_each_result(const Output *output, bool (*action)(const char *path, Error *), Error *error) {
+static bool for_each_result(const Output *output, bool (*action)(const Output *, const char *path, Error *),
+                            Error *error) {
     json_object_object_foreach (output->job->settings.adapters, name, files) {
         (void)files;
-        if (!action(inside(output, "%s", name).text, error))
+        if (!action(output, inside(output, "%s", name).text, error))
             return false;
     }
-    return action(inside(output, "checkpoints").text, error) &&
-           action(inside(output, "metrics.jsonl").text, error);
+    return action(output, inside(output, "checkpoints").text, error) &&
+           action(output, inside(output, "metrics.jsonl").text, error);
 }
 
-static bool require_absent(const char *path, Error *error) {
+static bool require_absent(const Output *output, const char *path, Error *error) {
+    (void)output;
     return access(path, F_OK) != 0 ||
            FAIL(
                error,
                "%s: it exists and is not this run's; choose another folder with --output, or replace it with "
                "--restart",
                path);
+}
+
+static bool require_no_input(const Output *output, const char *path, Error *error) {
+    FOR_EACH (source, output->job->sources) {
+        char *relative = path_relative(source->store.origin, path);
+        bool outside = strncmp(relative, "..", 2) == 0 && (relative[2] == '/' || !relative[2]);
+        free(relative);
+        if (!outside)
+            return FAIL(error,
+                        "%s: the run reads this, and would replace it; choose another folder with --output",
+                        source->store.origin);
+    }
+    return true;
+}
+
+static bool remove_result(const Output *output, const char *path, Error *error) {
+    (void)output;
+    return tree_remove(path, error);
 }
 
 static bool lock_folder(Output *output, Error *error) {
@@ -152,10 +174,11 @@ static bool open_metrics(Output *output, int64_t kept_bytes, Error *error) {
 
 bool output_begin(Output *output, Engine *engine, Error *error) {
     int64_t metrics_bytes = 0;
-    if (!folder_create(output->job->output, error) || !lock_folder(output, error))
+    if (!for_each_result(output, require_no_input, error) || !folder_create(output->job->output, error) ||
+        !lock_folder(output, error))
         return false;
-    if (output->restart &&
-        !(tree_remove(inside(output, "run.json").text, error) && for_each_result(output, tree_remove, error)))
+    if (output->restart && !(tree_remove(inside(output, "run.json").text, error) &&
+                             for_each_result(output, remove_result, error)))
         return false;
     return (output->step == 0 || resume(output, engine, &metrics_bytes, error)) &&
            write_run_state(output, false, error) && open_metrics(output, metrics_bytes, error);

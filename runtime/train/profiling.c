@@ -24,10 +24,11 @@ bool profiling_run(Engine *engine, Error *error) {
     Profile profile = {0};
     Outcome untimed;
     char *path = path_join(job->output, "trace.json");
+    const char *title = job->settings.random_weights ? "Step 1 with random weights" : "Step 1";
     bool ok = time_step(engine, &profile, &untimed, error) && folder_create(job->output, error) &&
-              profile_write_trace(&profile, &job->plan.program, path, error);
+              profile_write_trace(&profile, &job->plan.program, title, path, error);
     if (ok) {
-        printf("Step 1 on %s: %" PRId64 " tokens in %.2f ms without the timers, %.0f tokens/s.\n",
+        printf("%s on %s: %" PRId64 " tokens in %.2f ms without the timers, %.0f tokens/s.\n", title,
                engine->machine.info.name, untimed.tokens, untimed.seconds * 1e3,
                (double)untimed.tokens / untimed.seconds);
         printf("The roofline takes %.4g TFLOP/s and %.0f GB/s.\n\n", job->settings.rates.flops_per_s / 1e12,
