@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
-
 from support.programs import qlc, qlrun
 from support.tiny_tokenizer import write_tokenizer
 
@@ -192,8 +191,41 @@ def assert_matches(ours, losses, grad_norms, adapter, start):
     assert np.all(abs(ours.series("grad_norm") - grad_norms) <= 1e-4 * np.maximum(1, np.abs(grad_norms)))
     assert sorted(ours.adapter) == sorted(adapter)
     update = np.linalg.norm(flatten(adapter) - flatten(start))
-    assert 0 < update and np.linalg.norm(flatten(ours.adapter) - flatten(adapter)) <= 1e-3 * update
+    assert update > 0 and np.linalg.norm(flatten(ours.adapter) - flatten(adapter)) <= 1e-3 * update
 
 
 def assert_runs_match(ours, theirs, start):
     assert_matches(ours, theirs.series("loss"), theirs.series("grad_norm"), theirs.adapter, start)
+
+
+def read_checkpoint(output, step):
+    """The adapter, and AdamW's first and second moments under the adapter's names."""
+    folder = output / f"checkpoints/step-{step}"
+    adapter = load_file(folder / "adapter/adapter_model.safetensors")
+    state = load_file(folder / "optimizer.safetensors")
+    keys = {name: name.replace("base_model.model.", "adapter/").removesuffix(".weight") for name in adapter}
+    moments = ({name: state[f"{key}.{kind}"] for name, key in keys.items()} for kind in ("mean", "variance"))
+    return adapter, *moments
+
+
+def first_step(project, *settings, name="plan"):
+    """Step 1's line of metrics and its gradient, which AdamW's first moment holds."""
+    project.compile("train.steps=2", "train.clip=0", *settings, name=name)
+    project.run("--stop-after", 1, "--restart", name=name, status=75)
+    output = project.folder / "out" / name
+    _, means, _ = read_checkpoint(output, 1)
+    line = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])
+    return line, {key: mean.astype(np.float64) / (1 - 0.9) for key, mean in means.items()}
+
+
+def assert_gradients_match(ours, theirs):
+    """Tensor by tensor, so that a small one cannot hide. fp32 rounding is about 1e-6 here."""
+    assert sorted(ours) == sorted(theirs)
+    for name, values in theirs.items():
+        assert np.linalg.norm(ours[name] - values) < 1e-4 * np.linalg.norm(values), name
+
+
+def contents_of(folder):
+    """Every file's bytes, and None for every folder, by relative path."""
+    paths = folder.rglob("*")
+    return {str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None for path in paths}

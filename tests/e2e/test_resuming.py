@@ -1,0 +1,189 @@
+"""No work is lost: stopping, killing and resuming a run, and guarding its output folder."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+
+import pytest
+from support.programs import BUILD, assert_one_message
+from support.tiny_model import Project, Result, assert_runs_match, contents_of, make_rows
+
+JOB = ("train.steps=14", "data.shuffle=true", "data.holdout=3", "train.eval_every=4")
+TIMINGS = ("tokens_per_s", "device_bytes")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path, make_rows(22, longest=20), adapter={"dropout": 0.1}, num_hidden_layers=2)
+
+
+@pytest.fixture
+def output(project):
+    return project.folder / "out/plan"
+
+
+def history(folder):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines]
+
+
+def assert_same_run(output, whole):
+    assert contents_of(output / "adapter") == contents_of(whole.folder / "adapter")
+    assert history(output) == history(whole.folder)
+    assert not list(output.glob(".*"))
+
+
+def count_lines(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+@contextmanager
+def running(project, more_lines):
+    """A qlrun that has just added so many lines to its metrics."""
+    metrics, deadline = project.folder / "out/plan/metrics.jsonl", time.monotonic() + 60
+    wanted = count_lines(metrics) + more_lines
+    command = [BUILD / "qlrun", "plan.bin"]
+    with subprocess.Popen(command, cwd=project.folder, stderr=subprocess.DEVNULL) as process:
+        try:
+            while count_lines(metrics) < wanted:
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.001)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_stopping_often_gives_the_uninterrupted_run(project, output):
+    whole = project.train(*JOB, name="whole")
+    project.compile(*JOB)
+    for step in (1, 4, 5, 5, 13):
+        stopped = project.run("--stop-after", step, status=75)
+        assert f"stopped after step {step} of 14" in stopped.stderr
+        assert not (output / "adapter").exists()
+    assert "resuming after step 13" in project.run("--stop-after", 14).stderr
+    assert_same_run(output, whole)
+
+
+def test_another_execution_plan_resumes_the_checkpoint(project, output):
+    whole = project.train(*JOB, name="whole")
+    project.compile(*JOB, "execution.fuse=false", "train.save_every=2")
+    project.run("--stop-after", 5, status=75)
+    project.compile(*JOB, "execution.recompute=all", "execution.micro_batch_tokens=20")
+    assert "resuming after step 5" in project.run().stderr
+    assert_runs_match(Result(output), whole, project.start)
+
+
+def test_signals_lose_nothing(project, output):
+    settings = (*JOB, "train.steps=150", "train.save_every=3")
+    whole = project.train(*settings, name="whole")
+    project.compile(*settings)
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGUSR1):
+        with running(project, more_lines=5) as process:
+            process.send_signal(number)
+            assert process.wait() == (-number if number == signal.SIGKILL else 75)
+        if number != signal.SIGKILL:
+            assert (output / f"checkpoints/step-{history(output)[-1]['step']}").is_dir()
+    project.run()
+    assert_same_run(output, whole)
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_what_a_crash_leaves_half_written_is_replaced(project, output, saved):
+    whole = project.train(*JOB, name="whole")
+    project.compile(*JOB, "train.save_every=4")
+    project.run("--stop-after", 6, status=75)
+    (output / "checkpoints/step-6").rename(output / ".draft")
+    if not saved:
+        shutil.rmtree(output / "checkpoints")
+    with open(output / "metrics.jsonl", "a") as metrics:
+        metrics.write('{"step": 7, "lo')
+    project.run()
+    assert_same_run(output, whole)
+
+
+@pytest.mark.parametrize("file", ["state.json", "optimizer.safetensors", "adapter/adapter_model.safetensors"])
+def test_a_damaged_checkpoint_is_named_and_nothing_is_changed(project, output, file):
+    project.compile(*JOB)
+    project.run("--stop-after", 2, status=75)
+    path = output / "checkpoints/step-2" / file
+    path.write_bytes(path.read_bytes()[:-9])
+    before = contents_of(output)
+    assert_one_message(project.run(status=1), f"checkpoints/step-2/{file}")
+    assert contents_of(output) == before
+
+
+def test_a_finished_run_does_nothing_even_without_its_inputs(project, output):
+    project.train()
+    before = contents_of(output)
+    shutil.rmtree(project.folder / "model")
+    assert_one_message(project.run(), "already finished")
+    assert contents_of(output) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "train.optimizer.lr=0.5",
+        "train.seed=1",
+        "train.steps=7",
+        "data.limit=21",
+        "quant=none",
+        "train.clip=2",
+    ],
+)
+def test_another_recipes_run_is_refused(project, output, change):
+    project.train()
+    before = contents_of(output)
+    project.compile(change)
+    assert_one_message(project.run(status=1), "out/plan", "a different recipe", "--restart")
+    assert contents_of(output) == before
+
+
+def test_restart_replaces_the_run_and_spares_other_files(project, output):
+    whole = project.train(*JOB, name="whole")
+    project.train("train.save_every=1")
+    (output / "notes.txt").write_text("mine")
+    project.compile(*JOB)
+    project.run("--restart", "--stop-after", 2, status=75)
+    assert sorted(path.name for path in output.glob("[ac]*/*")) == ["step-2"]
+    project.run()
+    assert_same_run(output, whole)
+    assert (output / "notes.txt").read_text() == "mine"
+
+
+def test_a_restart_that_cannot_start_keeps_the_old_run(project, output):
+    project.train()
+    before = contents_of(output)
+    (project.folder / "model/model.safetensors").unlink()
+    assert_one_message(project.run("--restart", status=1), "model.safetensors")
+    assert contents_of(output) == before
+
+
+def test_an_adapter_that_no_run_of_ours_wrote_is_not_replaced(project, output):
+    shutil.copytree(project.folder / "start", output / "adapter")
+    before = contents_of(output)
+    project.compile()
+    assert_one_message(project.run(status=1), "out/plan/adapter", "--restart")
+    assert contents_of(output) == before
+
+
+def test_a_second_run_in_the_same_folder_is_refused(project):
+    project.compile("train.steps=1000000")
+    with running(project, more_lines=1) as process:
+        for flags in ((), ("--restart",)):
+            assert_one_message(project.run(*flags, status=1), "out/plan", "another qlrun")
+        process.terminate()
+        assert process.wait() == 75
+
+
+def test_a_run_that_diverges_stops_with_its_checkpoints(project, output):
+    project.compile(
+        "train.optimizer.lr=1e30", "train.save_every=1", "data.eval=rows.jsonl", "train.eval_every=1"
+    )
+    assert_one_message(project.run(status=1), "step ", "lower lr")
+    assert not (output / "adapter").exists()
+    for line in (output / "metrics.jsonl").read_text().splitlines():
+        assert None not in json.loads(line, parse_constant=pytest.fail).values()
