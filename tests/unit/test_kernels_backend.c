@@ -28,19 +28,18 @@ static void fill(Device *device, Stream stream, float *to, double value) {
     CHECK(!cpu->launch(device, stream, OP_fill, &(Arguments){.fill = {{to, 1, 1, 1, DTYPE_F32}, value}}));
 }
 
-TEST(memory_is_aligned_given_once_and_measured_when_touched) {
+TEST(memory_is_aligned_given_once_and_committed_at_once) {
     enum { BYTES = 32 << 20 };
     Device *device = open_device(false);
     DeviceInfo info;
     void *memory, *pinned;
     int64_t before, after, free_bytes;
     CHECK(!cpu->describe(0, &info) && info.processors >= 1 && info.capability == 0);
+    CHECK(!cpu->measure(device, &before, &free_bytes));
     CHECK(cpu->allocate(device, SPACE_DEVICE, INT64_MAX, &memory));
     CHECK(!cpu->allocate(device, SPACE_DEVICE, BYTES, &memory) && (uintptr_t)memory % 256 == 0);
     CHECK(!cpu->allocate(device, SPACE_PINNED, 0, &pinned));
     CHECK_CONTAINS(cpu->allocate(device, SPACE_DEVICE, 1, &pinned), "already");
-    CHECK(!cpu->measure(device, &before, &free_bytes));
-    memset(memory, 1, BYTES);
     CHECK(!cpu->measure(device, &after, &free_bytes));
     CHECK_THAT(llabs(after - before - BYTES) < BYTES / 4, "%ld bytes became %ld", before, after);
     CHECK(free_bytes > 0 && free_bytes <= info.memory_bytes);
