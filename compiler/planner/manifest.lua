@@ -8,8 +8,28 @@ local manifests = {}
 
 local RANDOM_NOTICE = "This adapter was trained on random weights, to rehearse a job. It has no other use.\n"
 
----Gives paths as seen from the plan. One that the recipe wrote in full, outside its own folder, stays as it
----is, so that moving the project changes no byte.
+---@param path string
+---@return string[]
+local function parts_of(path)
+  local parts = { path:match "^/" }
+  for part in path:gmatch "[^/]+" do
+    parts[#parts + 1] = part ~= "." and part or nil
+  end
+  return parts
+end
+
+---@param path string
+---@param folder string
+---@return string? rest what follows `folder` in `path` as written, if it only leads down from there
+local function written_below(path, folder)
+  local parts, leading = parts_of(path), parts_of(folder)
+  local rest = table.concat(parts, "/", #leading + 1)
+  local starts_alike = table.concat(parts, "/", 1, math.min(#leading, #parts)) == table.concat(leading, "/")
+  return starts_alike and rest:find "^[^/]" and not ("/" .. rest .. "/"):find "/%.%./" and rest or nil
+end
+
+---Gives paths as seen from the plan. So that moving the project changes no byte, a link that leads out of the
+---recipe's folder is not followed, and a path that the recipe wrote in full, outside it, stays as it is.
 ---@param recipe Recipe
 ---@param plan_folder string
 ---@return fun(path: string): string
@@ -17,6 +37,10 @@ local function path_writer(recipe, plan_folder)
   local home = files.folder(recipe.file)
   return function(path)
     local outside = (files.relative(path, home) .. "/"):find "^%.%./"
+    local link = outside and written_below(path, home)
+    if link then
+      return files.join(files.relative(home, plan_folder), link)
+    end
     local in_full = path:find "^/" and path:sub(1, #home + 1) ~= home .. "/"
     return outside and in_full and path or files.relative(path, plan_folder)
   end

@@ -220,8 +220,10 @@ bool output_finish(Output *output, Engine *engine, Error *error) {
 }
 
 void output_close(Output *output) {
-    if (output->metrics)
+    if (output->metrics) {
         fclose(output->metrics);
+        tree_remove(inside(output, ".draft").text, &(Error){0}); // of a save that failed, as on a full disk
+    }
     if (output->lock >= 0)
         close(output->lock);
     *output = (Output){.lock = -1};

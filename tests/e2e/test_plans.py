@@ -39,11 +39,15 @@ def test_equal_inputs_give_equal_bytes(project, tmp_path, hardware):
     assert sorted(first) == ["plan.bin", "plan.bin.tokens"]
     copy = shutil.copytree(project.folder, tmp_path / "far away/project (copy 2)")
     (tmp_path / "link").symlink_to(copy)
+    for name in ("model", "rows.jsonl"):
+        (copy / name).symlink_to((copy / name).rename(tmp_path / f"shared {name}"))
+    (copy / "out").symlink_to(tmp_path)
     for prefix, cwd in [
         ("", project.folder),
         ("project/", tmp_path),
         ("../", project.folder / "model"),
         ("", copy),
+        ("./../", copy / "start"),
         (f"{copy}/", project.folder),
         (f"{tmp_path}/link/", project.folder),
     ]:

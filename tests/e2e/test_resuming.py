@@ -1,6 +1,7 @@
 """No work is lost: stopping, killing and resuming a run, and guarding its output folder."""
 
 import json
+import resource
 import shutil
 import signal
 import subprocess
@@ -113,6 +114,25 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_changed(project, output, f
     before = contents_of(output)
     assert_one_message(project.run(status=1), f"checkpoints/step-2/{file}")
     assert contents_of(output) == before
+
+
+def test_a_checkpoint_that_cannot_be_written_costs_only_the_steps_since_the_last(project, output):
+    whole = project.train(*JOB, name="whole")
+    project.compile(*JOB, "train.save_every=2", "train.keep=1")
+    project.run("--stop-after", 2, status=75)
+    before = contents_of(output / "checkpoints")
+    limit = len(before["step-2/optimizer.safetensors"]) - 1
+    failed = subprocess.run(
+        [BUILD / "qlrun", project.folder / "plan.bin"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        restore_signals=False,  # Python ignores SIGXFSZ, so the write fails as it would on a full disk
+        capture_output=True,
+        text=True,
+    )
+    assert failed.returncode == 1 and "optimizer.safetensors" in failed.stderr
+    assert contents_of(output / "checkpoints") == before and not (output / ".draft").exists()
+    project.run()
+    assert_same_run(output, whole)
 
 
 def test_a_finished_run_does_nothing_even_without_its_inputs(project, output):
