@@ -30,7 +30,7 @@ TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
 
-.PHONY: all programs test-programs test test-gpu oracle bench lint lint-types format clean
+.PHONY: all programs demo test-programs test test-gpu oracle bench lint lint-types format clean
 all: programs $(MODULES)
 programs: $(PROGRAMS)
 test-programs: programs $(TEST_PROGRAMS)
@@ -85,6 +85,16 @@ $(BUILD)/libtests.a: $(TEST_SUPPORT)
 $(BUILD)/tests/%: $(BUILD)/obj/tests/%.c.o $(BUILD)/libtests.a $(LIBRARIES)
 	@mkdir -p $(@D)
 	@$(CC) $(CFLAGS) $^ $(COMPILER_LIBS) -o $@
+
+# A second `make demo` resumes the run, or only reports it if it has finished.
+# OpenMP's threads spin by default, which makes a step several times slower on a busy machine.
+DEMO := $(BUILD)/demo
+demo: all
+	$(BUILD)/qlc compile recipes/demo.lua -o $(DEMO)/plan.bin --set output=$(DEMO)
+	OMP_WAIT_POLICY=passive $(BUILD)/qlrun $(DEMO)/plan.bin
+	@LC_ALL=C awk -F '"eval_loss":' 'NF > 1 { loss[++n] = $$2 } END { \
+	    printf "Loss on the held-out rows: %.3f before, %.3f after.\n", loss[1], loss[n] }' $(DEMO)/metrics.jsonl
+	@echo "The PEFT adapter is in $(DEMO)/adapter"
 
 test: all test-programs setup-test
 	@$(call PYTEST,test) tests/unit tests/e2e
