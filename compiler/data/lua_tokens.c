@@ -109,10 +109,7 @@ int native_open_tokens(lua_State *lua) {
         {"__gc", close_writer}, {NULL, NULL},
     };
     static const luaL_Reg functions[] = {
-        {"create", create},
-        {"read_hash", read_hash},
-        {"shuffle", shuffle_list},
-        {"random_ids", random_ids},
+        {"create", create}, {"read_hash", read_hash}, {"shuffle", shuffle_list}, {"random_ids", random_ids},
         {NULL, NULL},
     };
     luaL_newmetatable(lua, WRITER);

@@ -33,7 +33,7 @@ static void push_object(lua_State *lua, json_object *object) {
     lua_createtable(lua, 0, json_object_object_length(object));
     lua_createtable(lua, json_object_object_length(object), 0);
     lua_Integer position = 0;
-    json_object_object_foreach(object, key, member) {
+    json_object_object_foreach (object, key, member) {
         host_push_json(lua, member);
         lua_setfield(lua, -3, key);
         lua_pushstring(lua, key);

@@ -26,7 +26,7 @@ static bool check_settings(const json_object *model, Error *error) {
 }
 
 static bool read_vocabulary(Vocabulary *vocabulary, json_object *entries, Error *error) {
-    json_object_object_foreach(entries, text, value) {
+    json_object_object_foreach (entries, text, value) {
         int64_t id = json_object_is_type(value, json_type_int) ? json_object_get_int64(value) : -1;
         if (id < 0 || id >= TOKENIZER_MAX_IDS)
             return FAIL(error, "the id of \"%s\" must be a whole number below %d", text, TOKENIZER_MAX_IDS);

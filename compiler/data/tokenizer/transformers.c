@@ -139,7 +139,7 @@ static bool is_mislabelled(const json_object *description, const TokenizerClass 
 }
 
 static void copy_members(json_object *to, json_object *from, bool replace) {
-    json_object_object_foreach(from, key, value) {
+    json_object_object_foreach (from, key, value) {
         if (replace || !json_object_object_get_ex(to, key, NULL))
             json_object_object_add(to, key, json_object_get(value));
     }
@@ -168,7 +168,7 @@ static int compare_ids(const void *first, const void *second) {
 
 static void add_listed_tokens(json_object *tokens, json_object *listed) {
     json_object *sorted = json_object_new_array();
-    json_object_object_foreach(listed, id, token) {
+    json_object_object_foreach (listed, id, token) {
         if (json_object_is_type(token, json_type_object))
             json_object_object_add(token, "id", json_object_new_int64(strtoll(id, NULL, 10)));
         json_object_array_add(sorted, json_object_get(token));
@@ -209,7 +209,7 @@ static void add_special_tokens(json_object *tokens, json_object *settings, bool 
                                         "pad_token", "cls_token", "mask_token"};
     for (size_t i = 0; i < COUNT_OF(roles); i++)
         add_special_token(tokens, json_object_object_get(settings, roles[i]), reset);
-    json_object_object_foreach(settings, key, value) {
+    json_object_object_foreach (settings, key, value) {
         const char *suffix = strrchr(key, '_');
         if (suffix && strcmp(suffix, "_token") == 0)
             add_special_token(tokens, value, reset);
@@ -218,7 +218,7 @@ static void add_special_tokens(json_object *tokens, json_object *settings, bool 
     if (!json_object_object_get_ex(settings, "extra_special_tokens", &extra))
         extra = json_object_object_get(settings, "additional_special_tokens");
     if (json_object_is_type(extra, json_type_object)) {
-        json_object_object_foreach(extra, role, token) {
+        json_object_object_foreach (extra, role, token) {
             (void)role;
             add_special_token(tokens, token, reset);
         }
