@@ -8,6 +8,7 @@
 ---@class NativeTokens
 ---@field IGNORED integer
 ---@field create fun(path?: string): TokensWriter
+---@field read_hash fun(path: string): string
 ---@field shuffle fun(list: integer[], seed: integer)
 ---@field random_ids fun(seed: integer, example: integer, length: integer, vocabulary: integer): integer[]
 local tokens = {}

@@ -8,7 +8,7 @@ local flat = {}
 ---@param values table<string, any>
 local function collect(value, key, values)
   if type(value) ~= "table" or (value[1] ~= nil and type(value[1]) ~= "table") then
-    values[key] = value
+    values[assert(key)] = value
     return
   end
   local prefix = key and key .. "." or ""
