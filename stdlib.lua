@@ -125,6 +125,17 @@ constructors.recipe = {
           kind = "word", words = { "none", "all" },
           about = "which layers run again in the backward pass, to save memory",
         },
+        offload = {
+          kind = "boolean",
+          about = "whether saved activations wait in host memory: all that are not recomputed, or none",
+        },
+        stream_weights = {
+          kind = "boolean",
+          about = "whether the layers' weights stay in host memory: all of them, or none",
+        },
+        host_embeddings = { kind = "boolean", about = "whether untied embeddings stay in host memory" },
+        head_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most rows of logits at once" },
+        mlp_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most rows in an MLP at once" },
         fuse = { kind = "boolean", default = true, about = "whether neighbouring ops are merged" },
       },
     },
@@ -260,6 +271,7 @@ constructors.gpus = {
     gpu = { kind = "text", required = true, about = 'the kind, such as "H100" or "A100-80GB"' },
     count = { kind = "integer", default = 1, min = 1, about = "how many" },
     memory = { kind = "size", about = "caps the GPU memory that one rank takes, CUDA's own share included" },
+    catalogue = { kind = "path", about = "a JSON file of more kinds, or of corrections to ours" },
     host_memory = { kind = "size", about = "caps the host memory that one rank takes" },
   },
 }
@@ -289,7 +301,6 @@ local unsupported = {
     adamw = { bits = { only = 32 } },
     gpus = { count = { only = 1 }, per_node = { only = 1 } },
     cpu = { count = { only = 1 } },
-    execution = { offload = { only = false }, stream_weights = { only = false } },
   },
   lengths = { adapters = 1 },
 }

@@ -392,6 +392,11 @@ static const char *check_report(const report_args *args) {
     return NULL;
 }
 
+static const char *check_transfer(const transfer_args *args) {
+    REQUIRE(alike(args->x, args->out), "x and out must have one type and shape");
+    return NULL;
+}
+
 static const char *check_record(const record_args *args) {
     REQUIRE(args->event >= 0, "event must not be negative");
     return NULL;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "runtime/train/loop.h"
+#include "runtime/train/preflight.h"
 #include "runtime/train/profiling.h"
 
 static const char PROGRAM[] = "qlrun";
@@ -18,13 +19,14 @@ static const char USAGE[] =
     "  --stop-after STEP   save and exit with status 75 after this step\n"
     "  --restart           discard the run that the output holds\n"
     "  --check             verify the plan and its files, with no GPU, and exit\n"
+    "  --rehearse          run on a GPU of any kind, whatever its driver takes beside the arena\n"
     "  --profile           time each op of one step, write trace.json, and exit\n"
     "  -h, --help          show this\n";
 
 typedef struct {
     Locations locations;
     int64_t stop_after;
-    bool restart, check, profile, help;
+    bool restart, check, rehearse, profile, help;
 } Options;
 
 static bool parse_step(const char *text, int64_t *step, Error *error) {
@@ -53,6 +55,8 @@ static bool take_flag(int flag, const char *word, Options *options, Error *error
         return options->restart = true;
     case 'c':
         return options->check = true;
+    case 'e':
+        return options->rehearse = true;
     case 'p':
         return options->profile = true;
     case 'h':
@@ -75,6 +79,7 @@ static bool parse_options(int argc, char **argv, Options *options, Error *error)
         {"stop-after", required_argument, NULL, 's'},
         {"restart", no_argument, NULL, 'r'},
         {"check", no_argument, NULL, 'c'},
+        {"rehearse", no_argument, NULL, 'e'},
         {"profile", no_argument, NULL, 'p'},
         {"help", no_argument, NULL, 'h'},
         {0},
@@ -89,7 +94,7 @@ static bool parse_options(int argc, char **argv, Options *options, Error *error)
 static ExitStatus start(Engine *engine, Job *job, const Options *options, Error *error) {
     if (!job_open_inputs(job, &options->locations, error))
         return EXIT_FAILED;
-    ExitStatus status = engine_start(engine, job, error);
+    ExitStatus status = engine_start(engine, job, options->rehearse, error);
     if (status == EXIT_DONE && job->settings.random_weights)
         notify(PROGRAM, "the weights are random: this run rehearses the job, and its adapter is of no use");
     return status;
@@ -100,6 +105,8 @@ static ExitStatus train(Engine *engine, Job *job, Output *output, const Options 
         return EXIT_DONE;
     if (output->step >= options->stop_after)
         return EXIT_RESUMABLE;
+    if (!preflight_disk(job, output->step, error))
+        return EXIT_FAILED;
     ExitStatus status = start(engine, job, options, error);
     if (status != EXIT_DONE)
         return status;

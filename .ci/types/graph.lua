@@ -14,6 +14,28 @@
 ---@field columns integer
 ---@field dtype string
 
+---@alias Inspection "checked"|"trial"|"dumped"
+
+---@class SavedValue what one instruction leaves for the backward pass
+---@field buffers integer[]
+---@field token_bytes number
+---@field recompute_s? number absent if it cannot be made again
+
+---@class LayerPrices of one micro-batch
+---@field forward_s number
+---@field backward_s number
+---@field weight_bytes number that could be streamed
+---@field saved SavedValue[]
+
+---@class Prices
+---@field layers LayerPrices[]
+---@field head_s number
+---@field other_s number the rest of a micro-batch
+---@field update_s number
+---@field lasting_bytes number
+---@field embedding_bytes number 0 if they cannot stay on the host
+---@field embedding_token_bytes number
+
 ---@class Graph
 ---@field enter fun(self: Graph, layer: integer?, module: string)
 ---@field temporary fun(self: Graph, dtype: string, count: string, columns: integer): Value
@@ -21,9 +43,10 @@
 ---@field weight fun(self: Graph, name: string, rows: integer, columns: integer, ...: any): Value
 ---@field emit fun(self: Graph, op: string, fields: table)
 ---@field output fun(self: Graph, name: string, value: Value)
----@field lower fun(self: Graph, learning: table, choices: table, with_dumps: boolean?): string
+---@field derive fun(self: Graph, learning: table, mode: Inspection?): string
+---@field lower fun(self: Graph, choices: Choices, mode: Inspection?): Graph, string
 ---@field memory fun(self: Graph): table<string, integer>, table<string, integer>
----@field step_seconds fun(self: Graph, load: table, speeds: table): number
+---@field price fun(self: Graph, load: Load, device: Device): Prices
 ---@field listing fun(self: Graph, full: boolean?): string
 ---@field encode fun(self: Graph, manifest: table): string
 ---@field release fun(self: Graph)

@@ -6,16 +6,13 @@ local planner = require "planner"
 local problem = require "frontend.problem"
 local recipes = require "frontend.recipe"
 local report = require "planner.report"
-local search = require "planner.search"
 local staleness = require "review.staleness"
 local system = require "native.system"
 
 ---@param recipe Recipe
 ---@param summary table
 local function refuse(recipe, summary)
-  local message = ("%s: the job %s\n%s"):format(recipe.where "hardware", report.verdict(summary),
-    report.memory(summary.devices[1]):sub(1, -2))
-  error(problem.new(message, problem.DOES_NOT_FIT))
+  error(problem.new(recipe.where "hardware" .. ": " .. report.refusal(summary), problem.DOES_NOT_FIT))
 end
 
 ---Creates the folder of a file.
@@ -38,11 +35,14 @@ end
 ---@param path string
 local function compile(recipe, path)
   local job, folder = jobs.open(recipe), files.folder(path)
+  if job.device.unsupported then
+    problem.raise(recipe.where "hardware", "%s", job.device.unsupported)
+  end
   -- The tokens keep a name of their own until the plan is sure, so that a failure leaves the old pair alone.
   local pending = path .. ".tokens.new"
   local _ <close> = make_room_for(pending)
   jobs.prepare_data(job, pending)
-  local chosen = search.run(job)
+  local chosen = planner.choose(job)
   local manifest = manifests.build(job, chosen, folder)
   if not chosen.fits then
     refuse(recipe, manifest.summary)
@@ -66,7 +66,7 @@ end
 local function check(recipe, path)
   local job = jobs.open(recipe)
   jobs.prepare_data(job)
-  local chosen = search.run(job)
+  local chosen = planner.choose(job)
   local manifest = manifests.build(job, chosen, files.folder(path))
   if not chosen.fits then
     refuse(recipe, manifest.summary)

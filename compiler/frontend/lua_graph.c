@@ -9,7 +9,8 @@
 static const char GRAPH[] = "qlc.graph";
 
 Graph *graph_push(lua_State *lua) {
-    Graph *graph = lua_newuserdatauv(lua, sizeof *graph, 0);
+    Graph *graph =
+        lua_newuserdatauv(lua, sizeof *graph, 1); // its user value: the graph that it was copied from
     *graph = (Graph){0};
     luaL_setmetatable(lua, GRAPH);
     return graph;

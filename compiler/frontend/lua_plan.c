@@ -1,6 +1,7 @@
 // The methods of native.graph that lower a graph, measure the result, and write or read it as a plan.
 #include "compiler/frontend/lua_graph.h"
 #include "compiler/graph/printer.h"
+#include "compiler/passes/lives.h"
 #include "compiler/passes/passes.h"
 #include "compiler/planner/cost.h"
 #include "runtime/exec/verify.h"
@@ -29,37 +30,48 @@ static Adapter read_adapter(json_object *entry) {
     return adapter;
 }
 
-// Its strings belong to the two objects.
-static Lowering read_lowering(json_object *learning, json_object *choices) {
-    Lowering lowering = {
-        .double_quant = json_flag(learning, "double_quant", false),
-        .beta1 = json_number(learning, "beta1", 0),
-        .beta2 = json_number(learning, "beta2", 0),
-        .eps = json_number(learning, "eps", 0),
-        .weight_decay = json_number(learning, "weight_decay", 0),
-        .clip = json_number(learning, "clip", 0),
-        .evaluate = json_flag(learning, "evaluate", false),
-        .gpu = json_flag(choices, "gpu", false),
-        .fuse = json_flag(choices, "fuse", false),
-        .head_rows = json_integer(choices, "head_rows", 1),
-        .staging_bytes = json_integer(choices, "staging_bytes", MIN_STAGING_BYTES),
-        .workspace_bytes = json_integer(choices, "workspace_bytes", BUFFER_ALIGNMENT),
+// Its strings belong to `settings`.
+static Learning read_learning(json_object *settings) {
+    Learning learning = {
+        .double_quant = json_flag(settings, "double_quant", false),
+        .beta1 = json_number(settings, "beta1", 0),
+        .beta2 = json_number(settings, "beta2", 0),
+        .eps = json_number(settings, "eps", 0),
+        .weight_decay = json_number(settings, "weight_decay", 0),
+        .clip = json_number(settings, "clip", 0),
+        .evaluate = json_flag(settings, "evaluate", false),
+        .fuse = json_flag(settings, "fuse", false),
     };
-    FOR_EACH_ITEM (module, learning, "quantized")
-        LIST_PUSH(lowering.quantized, json_object_get_string(module));
-    FOR_EACH_ITEM (adapter, learning, "adapters")
-        LIST_PUSH(lowering.adapters, read_adapter(adapter));
-    FOR_EACH_ITEM (flag, choices, "recompute")
-        LIST_PUSH(lowering.recompute, json_object_get_boolean(flag));
-    return lowering;
+    FOR_EACH_ITEM (module, settings, "quantized")
+        LIST_PUSH(learning.quantized, json_object_get_string(module));
+    FOR_EACH_ITEM (adapter, settings, "adapters")
+        LIST_PUSH(learning.adapters, read_adapter(adapter));
+    return learning;
 }
 
-static void free_lowering(Lowering *lowering) {
-    FOR_EACH (adapter, lowering->adapters)
-        free(adapter->targets.items);
-    free(lowering->adapters.items);
-    free(lowering->quantized.items);
-    free(lowering->recompute.items);
+static Indices read_indices(json_object *settings, const char *key) {
+    Indices indices = {0};
+    FOR_EACH_ITEM (index, settings, key)
+        LIST_PUSH(indices, json_object_get_int(index));
+    return indices;
+}
+
+static Choices read_choices(json_object *settings) {
+    Choices choices = {
+        .head_rows = json_integer(settings, "head_rows", 1),
+        .mlp_rows = json_integer(settings, "mlp_rows", INT64_MAX),
+        .recomputed = read_indices(settings, "recomputed"),
+        .offloaded = read_indices(settings, "offloaded"),
+        .streamed = read_indices(settings, "streamed"),
+        .host_embeddings = json_flag(settings, "host_embeddings", false),
+        .gpu = json_flag(settings, "gpu", false),
+        .staging_bytes = json_integer(settings, "staging_bytes", MIN_STAGING_BYTES),
+        .workspace_bytes = json_integer(settings, "workspace_bytes", BUFFER_ALIGNMENT),
+    };
+    for (Count count = COUNT_TOKENS; count < COUNT_KINDS; count++)
+        choices.capacity[count] =
+            json_integer(json_member(settings, "capacity", json_type_object), COUNT_NAMES[count], 1);
+    return choices;
 }
 
 static int push_bytes(lua_State *lua, Bytes bytes) {
@@ -68,19 +80,49 @@ static int push_bytes(lua_State *lua, Bytes bytes) {
     return 1;
 }
 
-// graph:lower(learning, choices, [with_dumps]): the dumps.
-static int lower_graph(lua_State *lua) {
+static Inspection check_inspection(lua_State *lua, int index, Bytes *dumps) {
+    static const char *const MODES[] = {"checked", "trial", "dumped", NULL};
+    int mode = luaL_checkoption(lua, index, "checked", MODES);
+    return (Inspection){.trial = mode == 1, .dumps = mode == 2 ? dumps : NULL};
+}
+
+// graph:derive(learning, [mode]): the dumps.
+static int derive(lua_State *lua) {
     Graph *graph = graph_check(lua, 1);
-    json_object *learning = host_to_json(lua, 2), *choices = host_to_json(lua, 3);
-    Lowering lowering = read_lowering(learning, choices);
     Bytes dumps = {0};
+    Inspection inspection = check_inspection(lua, 3, &dumps);
+    json_object *settings = host_to_json(lua, 2);
+    Learning learning = read_learning(settings);
     Error error;
-    bool ok = lower(graph, &lowering, lua_toboolean(lua, 4) ? &dumps : NULL, &error);
-    free_lowering(&lowering);
-    json_object_put(learning);
-    json_object_put(choices);
+    bool ok = derive_step(graph, &learning, inspection, &error);
+    FOR_EACH (adapter, learning.adapters)
+        free(adapter->targets.items);
+    free(learning.adapters.items);
+    free(learning.quantized.items);
+    json_object_put(settings);
     push_bytes(lua, dumps);
     return ok ? 1 : host_raise(lua, &error);
+}
+
+// graph:lower(choices, [mode]): a lowered copy, and the dumps.
+static int lower(lua_State *lua) {
+    const Graph *derived = graph_check(lua, 1);
+    Bytes dumps = {0};
+    Inspection inspection = check_inspection(lua, 3, &dumps);
+    json_object *settings = host_to_json(lua, 2);
+    Choices choices = read_choices(settings);
+    json_object_put(settings);
+    Graph *copy = graph_push(lua);
+    lua_pushvalue(lua, 1);
+    lua_setiuservalue(lua, -2, 1);
+    graph_copy(copy, derived);
+    Error error;
+    bool ok = lower_step(copy, &choices, inspection, &error);
+    free(choices.recomputed.items);
+    free(choices.offloaded.items);
+    free(choices.streamed.items);
+    push_bytes(lua, dumps);
+    return ok ? 2 : host_raise(lua, &error);
 }
 
 static void set_integer(lua_State *lua, const char *key, int64_t value) {
@@ -109,16 +151,20 @@ static double number_field(lua_State *lua, int table, const char *key) {
     return number;
 }
 
-// graph:step_seconds(load, speeds)
-static int step_seconds(lua_State *lua) {
-    Load load = {.micro_batches = (int64_t)number_field(lua, 2, "micro_batches"),
-                 .keys_per_query = number_field(lua, 2, "keys_per_query")};
-    graph_read_counts(lua, 2, load.counts);
-    Speeds speeds = {.flops_per_s = {[WORK_MATMUL] = number_field(lua, 3, "flops_per_s"),
-                                     [WORK_ATTENTION] = number_field(lua, 3, "attention_flops_per_s")},
-                     .bytes_per_s = number_field(lua, 3, "bytes_per_s"),
-                     .launch_s = number_field(lua, 3, "launch_s")};
-    lua_pushnumber(lua, cost_routine_seconds(&graph_check(lua, 1)->program, ROUTINE_STEP, &load, &speeds));
+// graph:price(load, device)
+static int price(lua_State *lua) {
+    Conditions conditions = {
+        .keys_per_query = number_field(lua, 2, "keys_per_query"),
+        .speeds = {.flops_per_s = {[WORK_MATMUL] = number_field(lua, 3, "flops_per_s"),
+                                   [WORK_ATTENTION] = number_field(lua, 3, "attention_flops_per_s")},
+                   .bytes_per_s = number_field(lua, 3, "bytes_per_s"),
+                   .launch_s = number_field(lua, 3, "launch_s"),
+                   .processors = (int)number_field(lua, 3, "processors")},
+    };
+    graph_read_counts(lua, 2, conditions.counts);
+    json_object *prices = price_step(graph_check(lua, 1), &conditions);
+    host_push_json(lua, prices);
+    json_object_put(prices);
     return 1;
 }
 
@@ -140,8 +186,8 @@ static int encode(lua_State *lua) {
 }
 
 const luaL_Reg PLAN_METHODS[] = {
-    {"lower", lower_graph}, {"memory", memory}, {"step_seconds", step_seconds},
-    {"listing", listing},   {"encode", encode}, {NULL, NULL},
+    {"derive", derive},   {"lower", lower},   {"memory", memory}, {"price", price},
+    {"listing", listing}, {"encode", encode}, {NULL, NULL},
 };
 
 // read_plan(path): the manifest and the graph.

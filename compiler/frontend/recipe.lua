@@ -12,6 +12,7 @@ local recipe = {}
 ---@class Recipe
 ---@field file string as given
 ---@field name string the file's stem
+---@field overrides string[] as given
 ---@field settings table checked, with defaults filled in and paths usable from the current folder
 ---@field where fun(key: string): string the "file:line" or "--set KEY" that set a key or its nearest parent
 ---@field given fun(key: string): boolean whether a key was written, and is not a default
@@ -47,7 +48,9 @@ function recipe.load(path, assignments)
   local function given(key)
     return places[key] ~= nil
   end
-  return { file = path, name = name, settings = settings, where = where, given = given }
+  return {
+    file = path, name = name, overrides = assignments or {}, settings = settings, where = where, given = given,
+  }
 end
 
 return recipe

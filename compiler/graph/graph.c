@@ -16,6 +16,26 @@ void graph_init(Graph *graph, const int64_t capacity[COUNT_KINDS], Dtype compute
     graph_temporary(graph, DTYPE_F32, (View){0}); // buffer 0 stands for none
 }
 
+#define LIST_COPY(to, from)                                                                                  \
+    do {                                                                                                     \
+        LIST_RESERVE(to, (from).count);                                                                      \
+        FOR_EACH (item, from)                                                                                \
+            (to).items[(to).count++] = *item;                                                                \
+    } while (0)
+
+void graph_copy(Graph *copy, const Graph *committed) {
+    const Program *program = &committed->program;
+    *copy = (Graph){.compute = committed->compute};
+    memcpy(copy->program.capacity, program->capacity, sizeof program->capacity);
+    LIST_COPY(copy->program.buffers, program->buffers);
+    LIST_COPY(copy->program.blocks, program->blocks);
+    LIST_COPY(copy->program.instructions, program->instructions);
+    LIST_COPY(copy->program.calls, program->calls);
+    LIST_COPY(copy->program.bindings, program->bindings);
+    LIST_COPY(copy->homes, committed->homes);
+    uses_index(&copy->uses, &copy->program);
+}
+
 void graph_free(Graph *graph) {
     program_free(&graph->program);
     uses_free(&graph->uses);
@@ -46,6 +66,12 @@ View graph_lasting(Graph *graph, Dtype dtype, BufferUse use, View shape) {
 
 View graph_temporary_like(Graph *graph, View model) {
     return graph_temporary(graph, graph_buffer(graph, model)->dtype, model);
+}
+
+View graph_whole(const Graph *graph, View view) {
+    const Buffer *buffer = graph_buffer(graph, view);
+    return (View){view.buffer, view.count, .rows = buffer->rows, .columns = buffer->columns,
+                  .stride = buffer->columns};
 }
 
 View view_rows(View view, int64_t first, int64_t rows) {
@@ -132,45 +158,53 @@ bool graph_is_movable(const Graph *graph, View view) {
            view.rows == buffer->rows && view.columns == buffer->columns && view.stride == buffer->columns;
 }
 
-typedef struct {
-    const Instruction *instruction;
-    int64_t position, sequence;
-} Slot;
-
-static int compare_slots(const void *a, const void *b) {
-    const Slot *left = a, *right = b;
-    int64_t difference = left->instruction->block - right->instruction->block;
-    if (!difference)
-        difference = left->position - right->position;
-    if (!difference)
-        difference = left->sequence - right->sequence;
-    return (difference > 0) - (difference < 0);
+static int64_t order_of(int32_t block, int64_t position) {
+    return ((int64_t)block << 33) + position;
 }
 
+static int compare_emitted(const void *a, const void *b) {
+    const Emitted *left = *(const Emitted *const *)a, *right = *(const Emitted *const *)b;
+    int64_t difference =
+        order_of(left->instruction.block, left->after) - order_of(right->instruction.block, right->after);
+    return difference ? (difference > 0) - (difference < 0) : (left > right) - (left < right);
+}
+
+// Works from the end, in place, so that instructions before the first change are never moved.
 static void merge_emitted(Graph *graph) {
-    Instructions *instructions = &graph->program.instructions, merged = {0};
-    Slot *slots = allocate(instructions->count + graph->emitted.count, sizeof *slots);
-    int64_t count = 0;
-    FOR_EACH (instruction, *instructions)
-        if (instruction->op != OP_COUNT)
-            slots[count++] = (Slot){instruction, instruction - instructions->items, -1};
-    FOR_EACH (emitted, graph->emitted)
-        slots[count++] = (Slot){&emitted->instruction, emitted->after, emitted - graph->emitted.items};
-    qsort(slots, count, sizeof *slots, compare_slots);
-    LIST_RESERVE(merged, count);
-    for (int64_t i = 0; i < count; i++)
-        LIST_PUSH(merged, *slots[i].instruction);
-    free(slots);
-    free(instructions->items);
-    *instructions = merged;
+    Instructions *list = &graph->program.instructions;
+    size_t old = list->count, fresh = graph->emitted.count;
+    const Emitted **sorted = allocate(fresh, sizeof *sorted);
+    for (size_t i = 0; i < fresh; i++)
+        sorted[i] = &graph->emitted.items[i];
+    qsort(sorted, fresh, sizeof *sorted, compare_emitted);
+    LIST_RESERVE(*list, fresh);
+    list->count += fresh;
+    while (fresh > 0) {
+        const Emitted *next = sorted[fresh - 1];
+        bool old_is_later = old > 0 && order_of(list->items[old - 1].block, (int64_t)old - 1) >
+                                           order_of(next->instruction.block, next->after);
+        Instruction *slot = &list->items[old + fresh - 1];
+        *slot = old_is_later ? list->items[--old] : sorted[--fresh]->instruction;
+    }
+    free(sorted);
     graph->emitted.count = 0;
+}
+
+static void drop_removed(Instructions *list) {
+    Instruction *next = list->items;
+    FOR_EACH (instruction, *list)
+        if (instruction->op != OP_COUNT && next++ != instruction)
+            next[-1] = *instruction;
+    list->count = next - list->items;
 }
 
 void graph_commit(Graph *graph) {
     merge_emitted(graph);
+    drop_removed(&graph->program.instructions);
     FOR_EACH (instruction, graph->program.instructions)
         FOR_EACH_OPERAND (view, role, instruction)
-            *view = graph_resolve(graph, *view);
+            if (graph->homes.items[view->buffer].buffer)
+                *view = graph_resolve(graph, *view);
     FOR_EACH (binding, graph->program.bindings)
         binding->view = graph_resolve(graph, binding->view);
     uses_index(&graph->uses, &graph->program);

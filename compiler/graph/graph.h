@@ -63,6 +63,7 @@ typedef struct {
 
 void graph_init(Graph *graph, const int64_t capacity[COUNT_KINDS], Dtype compute, Dtype stored,
                 uint64_t seed);
+void graph_copy(Graph *copy, const Graph *committed); // the original keeps the strings, so must outlive it
 void graph_free(Graph *graph);
 
 // Merges in what was emitted, drops what was removed, applies relocations and indexes the uses again.
@@ -80,6 +81,9 @@ static inline bool graph_is_temporary(const Graph *graph, View view) {
 View graph_temporary(Graph *graph, Dtype dtype, View shape);
 View graph_lasting(Graph *graph, Dtype dtype, BufferUse use, View shape);
 View graph_temporary_like(Graph *graph, View model);
+
+// All of the buffer that a view is in, with the view's count.
+View graph_whole(const Graph *graph, View view);
 
 static inline View shape_fixed(int64_t rows, int64_t columns) {
     return (View){.rows = rows, .columns = columns};

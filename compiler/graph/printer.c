@@ -40,15 +40,17 @@ static Name *name_temporaries(const Program *program) {
     return names;
 }
 
-// With the layer's own number as `*`, when folding.
+// When folding, a layer's number is written as its distance from the layer at hand: *, *+1, *-1.
 static void print_path(const Printer *printer, const char *path) {
-    char number[16];
-    int length = snprintf(number, sizeof number, ".%d.", printer->layer);
-    const char *found = printer->full ? NULL : strstr(path, number);
-    if (found)
-        bytes_format(printer->text, "%.*s.*.%s", (int)(found - path), path, found + length);
-    else
+    const char *digits = path + strcspn(path, "0123456789");
+    char *rest;
+    long distance = strtol(digits, &rest, 10) - printer->layer;
+    if (printer->full || printer->layer == NO_LAYER || digits == path || digits[-1] != '.' || *rest != '.')
         bytes_format(printer->text, "%s", path);
+    else if (distance)
+        bytes_format(printer->text, "%.*s*%+ld%s", (int)(digits - path), path, distance, rest);
+    else
+        bytes_format(printer->text, "%.*s*%s", (int)(digits - path), path, rest);
 }
 
 // The largest tensor that starts where the view does and is no larger.
@@ -71,11 +73,10 @@ static void print_buffer_name(const Printer *printer, View view) {
     }
     if (name.layer == NO_LAYER && printer->layer != NO_LAYER)
         bytes_format(text, "top.");
-    else if (name.layer != printer->layer &&
-             (printer->layer == NO_LAYER || abs(name.layer - printer->layer) > 1))
+    else if (name.layer != NO_LAYER && printer->layer == NO_LAYER)
         bytes_format(text, "layer%d.", name.layer);
     else if (name.layer != printer->layer)
-        bytes_format(text, "%s", name.layer < printer->layer ? "below." : "above.");
+        bytes_format(text, "layer%+d.", name.layer - printer->layer);
     bytes_format(text, "%.1s%d", printer->program->blocks.items[name.block], name.number);
 }
 

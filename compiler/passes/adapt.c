@@ -63,11 +63,11 @@ static View low_rank_update(Graph *graph, const Adapter *adapter, const AdapterT
     return project(graph, scaled, add_matrix(graph, adapter, "B", shape_fixed(outputs, target->rank), 0));
 }
 
-static void adapt_product(Graph *graph, const Lowering *lowering, Instruction *product) {
+static void adapt_product(Graph *graph, const Learning *learning, Instruction *product) {
     View *last_out = &product->matmul.out;
     View result = *last_out;
     graph_follow(graph, product);
-    FOR_EACH (adapter, lowering->adapters) {
+    FOR_EACH (adapter, learning->adapters) {
         const AdapterTarget *target = target_of(adapter, product->module);
         if (!target)
             continue;
@@ -81,5 +81,5 @@ static void adapt_product(Graph *graph, const Lowering *lowering, Instruction *p
 void adapt(Pass *pass) {
     FOR_EACH (instruction, pass->graph->program.instructions)
         if (instruction->op == OP_matmul)
-            adapt_product(pass->graph, pass->lowering, instruction);
+            adapt_product(pass->graph, pass->learning, instruction);
 }

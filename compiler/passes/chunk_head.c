@@ -30,13 +30,16 @@ static void chunk(Pass *pass, Instruction *pick) {
     if (!head || graph_is_temporary(graph, head->matmul.b) || (pick->logprob.slope.buffer && !carry))
         return;
     View directions = carry ? graph_temporary_like(graph, carry->matmul.out) : (View){0};
-    int64_t rows = head->matmul.out.rows, step = pass->lowering->head_rows;
+    int64_t rows = head->matmul.out.rows, step = pass->choices->head_rows;
     graph_follow(graph, head);
     for (int64_t first = 0; first < rows; first += step)
         emit_chunk(graph, &head->matmul, &pick->logprob, carry, directions, first, MIN(step, rows - first));
-    if (carry)
+    if (carry) {
         REPLACE(carry, scale_rows, .x = directions, .factors = scaling->scale_rows.factors,
                 .out = carry->matmul.out);
+        graph_remove(scaling);
+    }
+    graph_remove(head);
     graph_remove(pick);
 }
 

@@ -10,7 +10,7 @@ typedef struct {
 } Renumbering;
 
 static int32_t keep(Renumbering *renumbering, int32_t buffer) {
-    if (!renumbering->numbers[buffer]) {
+    if (buffer && !renumbering->numbers[buffer]) {
         renumbering->numbers[buffer] = (int32_t)renumbering->program->buffers.count;
         LIST_PUSH(renumbering->program->buffers, renumbering->old[buffer]);
     }

@@ -11,17 +11,18 @@ enum {
 #define PASS(function, flags)                                                                                \
     { #function, function, flags }
 
-static const struct {
+typedef struct {
     const char *name;
     PassFunction *run;
     int flags;
-} PASSES[] = {
+} Stage;
+
+static const Stage DERIVING[] = {
     PASS(quantize, UNORDERED),
     PASS(adapt, UNORDERED),
     PASS(add_evaluation, UNORDERED),
     PASS(differentiate, UNORDERED),
     PASS(add_update, 0),
-    PASS(chunk_head, UNORDERED),
     PASS(flatten_trained, FUSION),
     PASS(fuse_gates, FUSION | UNORDERED),
     PASS(fuse_scaling, FUSION | UNORDERED),
@@ -31,13 +32,24 @@ static const struct {
     PASS(fold_products, FUSION | UNORDERED),
     PASS(stack_products, FUSION | UNORDERED),
     PASS(fuse_ropes, FUSION | UNORDERED),
+    PASS(turn_in_place, FUSION),
     PASS(narrow_saved, FUSION),
-    PASS(recompute, UNORDERED),
     PASS(coalesce, FUSION),
+    PASS(compact, 0),
+    {0},
+};
+
+static const Stage LOWERING[] = {
+    PASS(resize, 0),
+    PASS(chunk_head, 0),
+    PASS(recompute, UNORDERED),
+    PASS(chunk_rows, 0),
+    PASS(use_host_memory, 0),
     PASS(reuse_inputs, 0),
     PASS(add_scratch, 0),
     PASS(compact, 0),
     PASS(place, 0),
+    {0},
 };
 
 static void add_routines(Program *program, bool evaluate) {
@@ -66,20 +78,29 @@ static void dump(const Program *program, const char *stage, Bytes *dumps) {
     print_program(program, false, dumps);
 }
 
-bool lower(Graph *graph, const Lowering *lowering, Bytes *dumps, Error *error) {
-    Program *program = &graph->program;
-    Pass pass = {graph, &graph->uses, lowering, error, false};
-    add_routines(program, lowering->evaluate);
-    graph_commit(graph);
-    dump(program, "building", dumps);
-    for (size_t i = 0; i < COUNT_OF(PASSES); i++) {
-        if ((PASSES[i].flags & FUSION) && !lowering->fuse)
+static bool run_stages(Pass *pass, const Stage *stages, bool fuse, Inspection inspection) {
+    const Program *program = &pass->graph->program;
+    for (const Stage *stage = stages; stage->run; stage++) {
+        if ((stage->flags & FUSION) && !fuse)
             continue;
-        if (!run_pass(&pass, PASSES[i].run) ||
-            ((PASSES[i].flags & UNORDERED) && !run_pass(&pass, schedule)) ||
-            !verify_instructions(program, error))
-            return FAIL_AT(error, "pass %s", PASSES[i].name);
-        dump(program, PASSES[i].name, dumps);
+        if (!run_pass(pass, stage->run) || ((stage->flags & UNORDERED) && !run_pass(pass, schedule)) ||
+            !(inspection.trial || verify_instructions(program, pass->error)))
+            return FAIL_AT(pass->error, "pass %s", stage->name);
+        dump(program, stage->name, inspection.dumps);
     }
-    return verify_placement(program, error) || FAIL_AT(error, "the placement is unsound");
+    return true;
+}
+
+bool derive_step(Graph *graph, const Learning *learning, Inspection inspection, Error *error) {
+    Pass pass = {graph, &graph->uses, .learning = learning, .error = error};
+    add_routines(&graph->program, learning->evaluate);
+    graph_commit(graph);
+    dump(&graph->program, "building", inspection.dumps);
+    return run_stages(&pass, DERIVING, learning->fuse, inspection);
+}
+
+bool lower_step(Graph *graph, const Choices *choices, Inspection inspection, Error *error) {
+    Pass pass = {graph, &graph->uses, .choices = choices, .error = error};
+    return run_stages(&pass, LOWERING, false, inspection) &&
+           (inspection.trial || verify_placement(&graph->program, error) || FAIL_AT(error, "pass place"));
 }

@@ -18,39 +18,56 @@ typedef struct {
     LIST(AdapterTarget) targets;
 } Adapter;
 
+// What is learned, and whether to fuse: all that comes before the planner's choices.
 typedef struct {
-    // What is learned.
     LIST(const char *) quantized; // modules
     bool double_quant;
     LIST(Adapter) adapters;
     double beta1, beta2, eps, weight_decay, clip;
-    bool evaluate;
+    bool evaluate, fuse;
+} Learning;
 
-    // How: these change results by rounding at most.
-    bool gpu, fuse;
-    LIST(bool) recompute; // by layer
-    int64_t head_rows;    // of a chunk of logits
+typedef LIST(int32_t) Indices;
+
+// How it runs. These change results by rounding at most.
+typedef struct {
+    int64_t capacity[COUNT_KINDS];
+    int64_t head_rows, mlp_rows;   // of a chunk
+    Indices recomputed, offloaded; // buffers of the derived graph; the backward pass finds the others kept
+    Indices streamed;              // layers whose weights stay on the host
+    bool host_embeddings;
+    bool gpu;
     int64_t staging_bytes, workspace_bytes;
-} Lowering;
+} Choices;
 
-// Runs every pass, checking the graph after each. With `dumps`, it appends each pass's result there.
-bool lower(Graph *graph, const Lowering *lowering, Bytes *dumps, Error *error);
+// With `dumps`, each pass's result is appended there. `trial` skips the verifiers, for the planner's sake.
+typedef struct {
+    Bytes *dumps;
+    bool trial;
+} Inspection;
+
+// The two halves of the pipeline. The first runs once; the second runs on a copy for each set of choices.
+bool derive_step(Graph *graph, const Learning *learning, Inspection inspection, Error *error);
+bool lower_step(Graph *graph, const Choices *choices, Inspection inspection, Error *error);
 
 // Only a graph that a model or loss made wrongly fails a pass, through `error`.
 typedef struct {
     Graph *graph;
     const Uses *uses;
-    const Lowering *lowering;
+    const Learning *learning; // in the first half
+    const Choices *choices;   // in the second
     Error *error;
     bool failed;
 } Pass;
 
 typedef void PassFunction(Pass *pass);
 
-PassFunction quantize, adapt, add_evaluation, differentiate, add_update, chunk_head;
-PassFunction flatten_trained, fuse_gates, fuse_scaling, fuse_dropout, fuse_norms, fold_products,
-    stack_products, fuse_ropes, restore_inputs, narrow_saved;
-PassFunction recompute, schedule, coalesce, reuse_inputs, add_scratch, compact, place;
+PassFunction quantize, adapt, add_evaluation, differentiate, add_update;
+PassFunction flatten_trained, fuse_gates, fuse_scaling, fuse_dropout, fuse_norms, restore_inputs,
+    fold_products, stack_products, fuse_ropes, turn_in_place, narrow_saved;
+PassFunction resize, chunk_head, recompute, chunk_rows, coalesce, use_host_memory, reuse_inputs, add_scratch,
+    place;
+PassFunction schedule, compact;
 
 // Emits a copy of `original` at the site, its temporaries renamed through `copies`: a table by buffer, in
 // which 0 is no copy yet. An output gets a new buffer on first sight, and an input without one is shared.
@@ -68,7 +85,14 @@ typedef struct {
 Weight weight_of(const Graph *graph, View operand);
 int weight_compare(Weight a, Weight b); // frozen before adapters, and each in the model's order
 
-// The most bytes that are live at once, by use: no placement can take less than their sum.
-void measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]);
+// How the backward pass depends on a temporary of the forward pass.
+bool is_read_backward(const Graph *graph, View value);
+bool leaves_its_layer(const Graph *graph, View value);
+
+// The layer whose weights a lasting buffer holds, if it is large enough to be worth streaming, or NO_LAYER.
+int32_t streamable_layer(const Graph *graph, int32_t buffer);
+
+// The embeddings' buffer if only a lookup reads it, so that it can stay on the host, or 0.
+int32_t lookup_table(const Graph *graph);
 
 #endif

@@ -2,55 +2,8 @@
 // It sees only sizes and lifetimes; exec/verify_placement.c checks the result without either.
 #include <string.h>
 
+#include "compiler/passes/lives.h"
 #include "compiler/passes/passes.h"
-
-// Lives span instruction numbers, both ends included. A temporary never outlives one pass through the loop.
-typedef struct {
-    int32_t buffer;
-    int64_t first, last, bytes, offset_bytes;
-} Life;
-
-// A life for each buffer, by number.
-static Life *find_lives(const Program *program) {
-    int64_t end = (int64_t)program->instructions.count;
-    Life *lives = allocate(program->buffers.count, sizeof *lives);
-    for (size_t i = 0; i < program->buffers.count; i++) {
-        const Buffer *buffer = &program->buffers.items[i];
-        lives[i] =
-            (Life){(int32_t)i, buffer->lasting ? 0 : end, buffer->lasting ? end : 0, buffer_bytes(buffer), 0};
-    }
-    for (int64_t i = 0; i < end; i++)
-        FOR_EACH_OPERAND (view, role, &program->instructions.items[i]) {
-            lives[view->buffer].first = MIN(lives[view->buffer].first, i);
-            lives[view->buffer].last = MAX(lives[view->buffer].last, i);
-        }
-    return lives;
-}
-
-void measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]) {
-    size_t moments = program->instructions.count + 2;
-    int64_t(*changes)[USE_KINDS] = allocate(moments, sizeof *changes);
-    Life *lives = find_lives(program);
-    for (size_t i = 1; i < program->buffers.count; i++) {
-        const Buffer *buffer = &program->buffers.items[i];
-        if (buffer->space == space && lives[i].first <= lives[i].last) {
-            changes[lives[i].first][buffer->use] += lives[i].bytes;
-            changes[lives[i].last + 1][buffer->use] -= lives[i].bytes;
-        }
-    }
-    int64_t live[USE_KINDS] = {0}, total = 0, peak = -1;
-    for (size_t moment = 0; moment < moments; moment++) {
-        for (BufferUse use = 0; use < USE_KINDS; use++) {
-            live[use] += changes[moment][use];
-            total += changes[moment][use];
-        }
-        if (total > peak)
-            memcpy(bytes_by_use, live, sizeof live);
-        peak = MAX(peak, total);
-    }
-    free(changes);
-    free(lives);
-}
 
 static int longest_lived_of_the_largest_first(const void *a, const void *b) {
     const Life *left = a, *right = b;

@@ -5,8 +5,8 @@
 #include "compiler/passes/passes.h"
 #include "kernels/nf4.h"
 
-static bool is_chosen(const Lowering *lowering, const char *module) {
-    FOR_EACH (name, lowering->quantized)
+static bool is_chosen(const Learning *learning, const char *module) {
+    FOR_EACH (name, learning->quantized)
         if (strcmp(*name, module) == 0)
             return true;
     return false;
@@ -39,14 +39,14 @@ static dequantize_nf4_fields quantize_on_loading(Graph *graph, Use writing, bool
 void quantize(Pass *pass) {
     Graph *graph = pass->graph;
     FOR_EACH (product, graph->program.instructions) {
-        if (product->op != OP_matmul || !is_chosen(pass->lowering, product->module))
+        if (product->op != OP_matmul || !is_chosen(pass->learning, product->module))
             continue;
         View weight = product->matmul.b;
         UseList writes = uses_writes(pass->uses, weight);
         if (graph_is_temporary(graph, weight) || writes.count != 1)
             continue;
         dequantize_nf4_fields parts =
-            quantize_on_loading(graph, writes.items[0], pass->lowering->double_quant);
+            quantize_on_loading(graph, writes.items[0], pass->learning->double_quant);
         FOR_EACH (read, uses_reads(pass->uses, weight)) {
             parts.out = *read->view = graph_temporary_like(graph, weight);
             graph_follow(graph, read->instruction);

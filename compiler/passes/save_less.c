@@ -61,21 +61,10 @@ static View columns_read_backward(const Pass *pass, View value) {
     return span;
 }
 
-// What is written over the buffer in place, such as turned queries and keys, may keep it alive anyway.
-static bool may_be_overwritten(const Pass *pass, View value) {
-    FOR_EACH (read, uses_reads(pass->uses, value)) {
-        const Instruction *reader = read->instruction;
-        FOR_EACH_OPERAND (output, role, reader)
-            if (reader->block == BLOCK_FORWARD && instruction_input_under(reader, role) == read->view)
-                return true;
-    }
-    return false;
-}
-
 static void narrow(Pass *pass, const Instruction *last_writer, View value) {
     Graph *graph = pass->graph;
     View span = columns_read_backward(pass, value);
-    if (!span.buffer || 2 * span.columns > span.stride || may_be_overwritten(pass, value))
+    if (!span.buffer || 2 * span.columns > span.stride)
         return;
     View kept = graph_temporary_like(graph, span);
     graph_follow(graph, last_writer);

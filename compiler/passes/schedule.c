@@ -18,7 +18,8 @@ static void for_each_source(Scheduler *scheduler, const Instruction *instruction
         if (!role->read || !graph_is_temporary(scheduler->pass->graph, *view))
             continue;
         FOR_EACH (write, uses_writes(scheduler->pass->uses, *view))
-            if (views_overlap(*write->view, *view) && !(role->written && write->instruction >= instruction))
+            if (views_overlap(*write->view, *view) && write->instruction != instruction &&
+                !(role->written && write->instruction > instruction))
                 visit(scheduler, write->instruction);
     }
 }

@@ -31,8 +31,8 @@ static void give_scratch(Graph *graph, int64_t workspace_bytes) {
 
 void add_scratch(Pass *pass) {
     Program *program = &pass->graph->program;
-    program->staging = add_lasting_bytes(pass->graph, "staging", pass->lowering->staging_bytes).buffer;
+    program->staging = add_lasting_bytes(pass->graph, "staging", pass->choices->staging_bytes).buffer;
     program->buffers.items[program->staging].space = SPACE_PINNED;
-    if (pass->lowering->gpu)
-        give_scratch(pass->graph, pass->lowering->workspace_bytes);
+    if (pass->choices->gpu)
+        give_scratch(pass->graph, pass->choices->workspace_bytes);
 }

@@ -25,7 +25,7 @@ static void order_trained(Graph *graph) {
 
 void add_update(Pass *pass) {
     Graph *graph = pass->graph;
-    const Lowering *lowering = pass->lowering;
+    const Learning *learning = pass->learning;
     order_trained(graph);
     View norm_squared = graph_temporary(graph, DTYPE_F32, shape_fixed(1, 1));
     enter(graph, BLOCK_UPDATE, NULL);
@@ -41,8 +41,8 @@ void add_update(Pass *pass) {
         enter(graph, BLOCK_UPDATE, trained);
         EMIT(graph, adamw, .parameter = trained->value, .gradient = trained->gradient, .mean = trained->mean,
              .variance = trained->variance, .norm_squared = norm_squared, .schedule = schedule,
-             .beta1 = lowering->beta1, .beta2 = lowering->beta2, .eps = lowering->eps,
-             .weight_decay = lowering->weight_decay, .clip = lowering->clip);
+             .beta1 = learning->beta1, .beta2 = learning->beta2, .eps = learning->eps,
+             .weight_decay = learning->weight_decay, .clip = learning->clip);
     }
     enter(graph, BLOCK_UPDATE, NULL);
     EMIT(graph, report, .x = norm_squared, .name = "grad_norm", .root = 1);

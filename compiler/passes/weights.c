@@ -1,4 +1,4 @@
-// Traces a product's operand back to the tensor that it was staged from.
+// Questions about weights: what a product's operand was staged from, and which could stay on the host.
 #include "compiler/passes/passes.h"
 
 Weight weight_of(const Graph *graph, View operand) {
@@ -20,4 +20,31 @@ int weight_compare(Weight a, Weight b) {
     if (a.stored.buffer != b.stored.buffer)
         return a.stored.buffer < b.stored.buffer ? -1 : 1;
     return (a.stored.offset > b.stored.offset) - (a.stored.offset < b.stored.offset);
+}
+
+int32_t streamable_layer(const Graph *graph, int32_t buffer) {
+    View whole = {.buffer = buffer};
+    const Buffer *stored = graph_buffer(graph, whole);
+    UseList reads = uses_reads(&graph->uses, whole);
+    if (!stored->lasting || stored->use != USE_WEIGHTS || !reads.count)
+        return NO_LAYER;
+    const Instruction *first = reads.items[0].instruction;
+    FOR_EACH (read, reads)
+        if (read->instruction->layer != first->layer)
+            return NO_LAYER;
+    const dequantize_nf4_fields *parts = first->op == OP_dequantize_nf4 ? &first->dequantize_nf4 : NULL;
+    bool large = parts ? buffer == parts->codes.buffer || buffer == parts->scales.buffer : stored->rows > 1;
+    return large ? first->layer : NO_LAYER;
+}
+
+int32_t lookup_table(const Graph *graph) {
+    FOR_EACH (instruction, graph->program.instructions) {
+        if (instruction->op != OP_gather_rows || graph_is_temporary(graph, instruction->gather_rows.table))
+            continue;
+        FOR_EACH (read, uses_reads(&graph->uses, instruction->gather_rows.table))
+            if (read->instruction->op != OP_gather_rows)
+                return 0;
+        return instruction->gather_rows.table.buffer;
+    }
+    return 0;
 }

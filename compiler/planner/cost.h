@@ -1,23 +1,27 @@
-// Predicts how long a routine takes: each instruction runs at its roofline, plus a fixed cost to launch.
+// Predicts an instruction's time from its roofline, and prices a derived step for the search.
 #ifndef QLC_PLANNER_COST_H
 #define QLC_PLANNER_COST_H
 
+#include "compiler/graph/graph.h"
+#include "runtime/base/json.h"
 #include "runtime/exec/work.h"
-#include "runtime/format/program.h"
 
 // Rates that kernels sustain, not the data sheet's.
 typedef struct {
     double flops_per_s[WORK_KINDS];
     double bytes_per_s, launch_s;
+    int processors; // that share a product's tiles; 0 where that does not matter
 } Speeds;
 
-// A routine's micro-batches, taken as all alike.
 typedef struct {
-    int64_t micro_batches;
     int64_t counts[COUNT_KINDS];
     double keys_per_query;
-} Load;
+    Speeds speeds;
+} Conditions;
 
-double cost_routine_seconds(const Program *program, Routine routine, const Load *load, const Speeds *speeds);
+double cost_seconds(const Program *program, const Instruction *instruction, const Conditions *conditions);
+
+// The times and sizes that .ci/types/graph.lua describes as Prices.
+json_object *price_step(const Graph *graph, const Conditions *conditions);
 
 #endif

@@ -1,6 +1,8 @@
 -- Turns a recipe's hardware and precision into the device that the plan is made for.
 local catalogue = require "planner.catalogue"
+local configs = require "models.config"
 local devices = require "native.devices"
+local json = require "native.json"
 local problem = require "frontend.problem"
 local suggest = require "frontend.suggest"
 
@@ -8,21 +10,27 @@ local hardware = {}
 
 local MIB, GIB = 1 << 20, 1 << 30
 local MAX_LOCAL_CPU_PARAMETERS = 1000000000
-local LEAST_CAPABILITY = 80
+local AMPERE, HOPPER = 80, 90
 
--- What the H100 sustains, as a share of its data sheet.
-local MATMUL_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.70, 0.40, 0.80
+-- What the H100 sustains, as a share of its data sheet. Other cards run the portable attention kernels.
+local MATMUL_SHARE, BANDWIDTH_SHARE = 0.70, 0.80
+local ATTENTION_SHARES = { hopper = 0.40, portable = 0.25, fp32 = 0.05 }
 
 ---@class Device
 ---@field backend "cuda"|"cpu"
 ---@field name string
----@field precision "bf16"|"fp32"
+---@field measured boolean
+---@field precision "bf16"|"fp16"|"fp32"
 ---@field least_capability? integer
+---@field unsupported? string why a job for it can be explained but not compiled
 ---@field capacity_bytes? integer absent when there is no limit
+---@field host_capacity_bytes? integer
 ---@field reserve_bytes integer what the process takes beside its arena
+---@field processors integer
 ---@field flops_per_s number
 ---@field attention_flops_per_s number
 ---@field bytes_per_s number
+---@field link_bytes_per_s number
 ---@field launch_s number
 
 ---@param name string
@@ -31,57 +39,104 @@ local function squeezed(name)
   return (name:upper():gsub("[%s_-]", ""))
 end
 
+---@param entries CatalogueEntry[]
 ---@param name string
----@param place string
----@return CatalogueEntry
-local function named_entry(name, place)
-  local names = {}
-  for index, entry in ipairs(catalogue) do
+---@return CatalogueEntry?
+local function find_entry(entries, name)
+  for _, entry in ipairs(entries) do
     if squeezed(entry.name) == squeezed(name) or squeezed(entry.name:match "^[^-]*") == squeezed(name) then
       return entry
     end
+  end
+end
+
+local WHOLE_FIELDS = { "capability", "processors", "memory_mib", "reserve_mib" }
+local RATE_FIELDS = { "tflops", "fp32_tflops", "gb_per_s", "link_gb_per_s" }
+
+---An entry named like one of ours need give only what differs.
+---@param file Config
+---@param name string
+---@return CatalogueEntry
+local function read_entry(file, name)
+  local given, known = file:section(name), {}
+  local base = find_entry(catalogue.entries, name) or { reserve_mib = catalogue.CAUTIOUS_RESERVE_MIB }
+  local entry = { name = name }
+  for _, field in ipairs(WHOLE_FIELDS) do
+    entry[field], known[#known + 1] = given:size(field, base[field]), field
+  end
+  for _, field in ipairs(RATE_FIELDS) do
+    local rate = given:number(field, base[field])
+    entry[field], known[#known + 1] = rate > 0 and rate or given:refuse(field, "a number above 0"), field
+  end
+  for _, field in ipairs(json.keys(given.values)) do
+    if not entry[field] then
+      problem.raise(file.path, "%s has the unknown field '%s'%s", name, field, suggest.hint(field, known))
+    end
+  end
+  return entry
+end
+
+---@param recipe Recipe
+---@return CatalogueEntry
+local function named_entry(recipe)
+  local settings, entries, names = recipe.settings.hardware, {}, {}
+  if settings.catalogue then
+    local file = problem.at(recipe.where "hardware.catalogue", configs.read, settings.catalogue)
+    for index, name in ipairs(json.keys(file.values)) do
+      entries[index] = read_entry(file, name)
+    end
+  end
+  table.move(catalogue.entries, 1, #catalogue.entries, #entries + 1, entries)
+  for index, entry in ipairs(entries) do
     names[index] = entry.name
   end
   local format = "unknown GPU '%s' (the catalogue has %s)%s"
-  return problem.raise(place, format, name, table.concat(names, ", "), suggest.hint(name, names))
+  return find_entry(entries, settings.gpu)
+    or problem.raise(recipe.where "hardware.gpu", format, settings.gpu, table.concat(names, ", "),
+      suggest.hint(settings.gpu, names))
 end
 
 ---@param gpu LocalDevice
 ---@return CatalogueEntry
-local function local_entry(gpu)
-  for _, entry in ipairs(catalogue) do
-    if gpu.name:find(entry.local_name) and gpu.memory_bytes >= entry.memory_mib * MIB then
+function hardware.local_entry(gpu)
+  for _, entry in ipairs(catalogue.entries) do
+    if gpu.name:find(entry.driver_name) and gpu.memory_bytes >= entry.memory_mib * MIB then
       return entry
     end
   end
-  -- A cautious 512 16-bit operations a processor a cycle, at 1.5 GHz.
+  -- The slowest that Ampere and later come in: 512 16-bit operations a processor a cycle, at 1.5 GHz.
   local tflops = gpu.processors * 512 * 1.5e-3
   return {
-    name = gpu.name, local_name = gpu.name, capability = gpu.capability, memory_mib = gpu.memory_bytes // MIB,
-    tflops = tflops, fp32_tflops = tflops / 4, gb_per_s = gpu.bytes_per_s / 1e9,
+    name = gpu.name, capability = gpu.capability, processors = gpu.processors, memory_mib = gpu.memory_bytes // MIB,
+    tflops = tflops, fp32_tflops = tflops / 4, gb_per_s = gpu.bytes_per_s / 1e9, link_gb_per_s = 11,
+    reserve_mib = catalogue.CAUTIOUS_RESERVE_MIB,
   }
 end
 
 ---@param recipe Recipe
 ---@param entry CatalogueEntry
+---@param host_capacity_bytes? integer
 ---@return Device
-local function gpu_device(recipe, entry)
-  if entry.capability < LEAST_CAPABILITY then
-    local format = "the %s is older than Ampere, and this version has no kernels for it"
-    problem.raise(recipe.where "hardware", format, entry.name)
-  end
-  local exact = recipe.settings.precision == "fp32"
+local function gpu_device(recipe, entry, host_capacity_bytes)
+  local exact, old = recipe.settings.precision == "fp32", entry.capability < AMPERE
   local flops = (exact and entry.fp32_tflops or entry.tflops) * 1e12
+  local attention = exact and "fp32" or entry.capability == HOPPER and "hopper" or "portable"
   return {
     backend = "cuda",
     name = entry.name,
-    precision = exact and "fp32" or "bf16",
-    least_capability = LEAST_CAPABILITY,
+    measured = entry.measured or false,
+    precision = exact and "fp32" or old and "fp16" or "bf16",
+    least_capability = AMPERE,
+    unsupported = old and ("the %s is older than Ampere, and this version has no kernels for it"):format(entry.name)
+      or nil,
     capacity_bytes = math.min(entry.memory_mib * MIB, recipe.settings.hardware.memory or math.maxinteger),
-    reserve_bytes = 768 * MIB,
+    host_capacity_bytes = host_capacity_bytes,
+    reserve_bytes = entry.reserve_mib * MIB,
+    processors = entry.processors,
     flops_per_s = flops * MATMUL_SHARE,
-    attention_flops_per_s = flops * (exact and 0.05 or ATTENTION_SHARE),
+    attention_flops_per_s = flops * ATTENTION_SHARES[attention],
     bytes_per_s = entry.gb_per_s * 1e9 * BANDWIDTH_SHARE,
+    link_bytes_per_s = entry.link_gb_per_s * 1e9,
     launch_s = 2e-6,
   }
 end
@@ -94,12 +149,15 @@ local function cpu_device(recipe, capacity_bytes)
   return {
     backend = "cpu",
     name = "CPU",
+    measured = false,
     precision = recipe.settings.precision == "bf16" and "bf16" or "fp32",
     capacity_bytes = capacity_bytes,
     reserve_bytes = 128 * MIB,
+    processors = 0,
     flops_per_s = 150e9,
     attention_flops_per_s = 60e9,
     bytes_per_s = 15e9,
+    link_bytes_per_s = 10e9,
     launch_s = 2e-6,
   }
 end
@@ -108,21 +166,21 @@ end
 ---@param parameters integer the base model's
 ---@return Device
 function hardware.resolve(recipe, parameters)
-  local settings, place = recipe.settings.hardware, recipe.where "hardware"
+  local settings = recipe.settings.hardware
   if settings.kind == "gpus" then
-    return gpu_device(recipe, named_entry(settings.gpu, recipe.where "hardware.gpu"))
+    return gpu_device(recipe, named_entry(recipe), settings.host_memory)
   elseif settings.kind == "cpu" then
     return cpu_device(recipe, settings.memory)
   end
-  local gpu = devices.gpu()
+  local gpu, installed_bytes = devices.gpu(), devices.cpu().memory_bytes // GIB * GIB
   if gpu then
-    return gpu_device(recipe, local_entry(gpu))
+    return gpu_device(recipe, hardware.local_entry(gpu), installed_bytes * 3 // 4)
   elseif parameters > MAX_LOCAL_CPU_PARAMETERS then
     local format = "this machine has no GPU that qlc can use, and the model has %.1f billion parameters; "
       .. 'name where it will run, as in hardware = gpus { "H100" } or hardware = cpu {}'
-    problem.raise(place, format, parameters / 1e9)
+    problem.raise(recipe.where "hardware", format, parameters / 1e9)
   end
-  return cpu_device(recipe, devices.cpu().memory_bytes // GIB * GIB)
+  return cpu_device(recipe, installed_bytes)
 end
 
 return hardware

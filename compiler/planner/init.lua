@@ -1,4 +1,5 @@
 -- From a recipe to a plan, and from either to a manifest.
+local advice = require "planner.advice"
 local files = require "native.files"
 local graphs = require "native.graph"
 local jobs = require "planner.job"
@@ -20,6 +21,15 @@ function planner.is_plan(path, overrides)
   return is_plan
 end
 
+---@param job Job
+---@param with_dumps? boolean
+---@return Candidate best or, if nothing fits, the smallest with advice
+function planner.choose(job, with_dumps)
+  local chosen = search.run(job, with_dumps)
+  chosen.advice = not chosen.fits and advice.find(job, chosen) or nil
+  return chosen
+end
+
 ---Reads a plan, or plans a recipe without writing anything or needing its weights or data.
 ---@param path string
 ---@param overrides string[]
@@ -33,7 +43,7 @@ function planner.inspect(path, overrides, with_dumps)
   end
   local job = jobs.open(recipes.load(path, overrides))
   jobs.estimate_data(job)
-  local chosen = search.run(job, with_dumps)
+  local chosen = planner.choose(job, with_dumps)
   return manifests.build(job, chosen, files.folder(path)), chosen.graph, chosen.dumps
 end
 

@@ -31,10 +31,11 @@ end
 
 ---Opens all but the data, which `prepare_data` or `estimate_data` adds.
 ---@param recipe Recipe
+---@param model? Model the recipe's, if it is open already
 ---@return Job
-function jobs.open(recipe)
+function jobs.open(recipe, model)
   check_output(recipe)
-  local model = models.open(recipe)
+  model = model or models.open(recipe)
   local resolved, configs = adapters.resolve(recipe, model)
   local device = hardware.resolve(recipe, model.parameters)
   local job = { recipe = recipe, model = model, device = device }
@@ -97,6 +98,7 @@ function jobs.learning(job)
     quantized = quantized, double_quant = settings.quant.double_quant, adapters = job.adapters,
     beta1 = optimizer.betas[1], beta2 = optimizer.betas[2], eps = optimizer.eps,
     weight_decay = optimizer.weight_decay, clip = settings.train.clip, evaluate = job.data.eval.examples > 0,
+    fuse = settings.execution.fuse,
   }
 end
 

@@ -47,7 +47,9 @@ local function path_writer(recipe, plan_folder)
 end
 
 ---The recipe's keys that hold paths.
-manifests.PATH_KEYS = { folder = true, file = true, files = true, eval = true, from = true, output = true }
+manifests.PATH_KEYS = {
+  catalogue = true, folder = true, file = true, files = true, eval = true, from = true, output = true,
+}
 
 ---@param value any
 ---@param write_path fun(path: string): string
@@ -97,12 +99,9 @@ end
 ---@param training table
 ---@return table
 local function summary_of(job, chosen, training)
-  local lower_bound, recomputed = 0, 0
+  local lower_bound = 0
   for _, bytes in pairs(chosen.peak) do
     lower_bound = lower_bound + bytes
-  end
-  for _, recompute in ipairs(chosen.choices.recompute) do
-    recomputed = recomputed + (recompute and 1 or 0)
   end
   local steps = (not job.data_is_assumed or job.recipe.settings.train.steps) and training.steps
   return {
@@ -118,16 +117,16 @@ local function summary_of(job, chosen, training)
     steps = steps or json.null,
     predicted_tokens_per_s = math.floor(chosen.step_tokens / chosen.step_s + 0.5),
     predicted_seconds = steps and math.ceil(steps * chosen.step_s) or json.null,
-    choices = {
-      precision = job.device.precision, micro_batch_tokens = chosen.choices.capacity.tokens,
-      head_rows = chosen.choices.head_rows, layers = job.model.layer_count, recomputed_layers = recomputed,
-      fuse = chosen.choices.fuse,
-    },
+    choices = chosen.digest.choices,
+    costs = chosen.digest.costs,
+    least = chosen.least,
+    advice = chosen.advice,
     devices = { {
-      name = job.device.name, arena_bytes = chosen.arenas.device, lower_bound_bytes = lower_bound,
+      name = job.device.name, measured = job.device.measured,
+      arena_bytes = chosen.arenas.device, lower_bound_bytes = lower_bound, peak_bytes = chosen.peak,
       reserve_bytes = chosen.total_bytes - chosen.arenas.device, total_bytes = chosen.total_bytes,
-      capacity_bytes = job.device.capacity_bytes or json.null, host_bytes = chosen.arenas.pinned,
-      peak_bytes = chosen.peak,
+      capacity_bytes = job.device.capacity_bytes or json.null,
+      host_bytes = chosen.host_bytes, host_capacity_bytes = job.device.host_capacity_bytes or json.null,
     } },
     fingerprints = fingerprints_of(job, chosen.choices, training),
   }

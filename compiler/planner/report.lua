@@ -5,6 +5,13 @@ local json = require "native.json"
 local report = {}
 
 local USES = { "weights", "adapters", "optimizer", "activations", "scratch" }
+local REMARKS = { adapters = "with their gradients", scratch = "dequantized weights and kernels' workspace" }
+
+---@alias ReportRow [string, string, string?] label, value and remark
+
+---@class Section
+---@field title string
+---@field rows ReportRow[]
 
 ---@param bytes integer
 ---@return string
@@ -20,22 +27,43 @@ function report.duration(seconds)
     or ("%.1f h"):format(seconds / 3600)
 end
 
+---@param capacity any
+---@return string?
+local function out_of(capacity)
+  return capacity ~= json.null and "of " .. report.size(capacity) or nil
+end
+
+---@param device table one of a summary's
+---@return ReportRow[]
+local function memory_rows(device)
+  local rows = {}
+  local function row(label, bytes, remark)
+    rows[#rows + 1] = { label, ("%10s"):format(report.size(bytes)), remark }
+  end
+  for _, use in ipairs(USES) do
+    row(use, device.peak_bytes[use], REMARKS[use])
+  end
+  row("arena", device.arena_bytes, "lower bound " .. report.size(device.lower_bound_bytes))
+  row("reserve", device.reserve_bytes, "for libraries and the driver" .. (device.measured and "" or "; a cautious guess"))
+  row("total", device.total_bytes, out_of(device.capacity_bytes))
+  row("host", device.host_bytes, out_of(device.host_capacity_bytes))
+  return rows
+end
+
+---@param rows ReportRow[]
+---@return string
+local function lay_out(rows)
+  local lines = {}
+  for index, row in ipairs(rows) do
+    lines[index] = ("  %-15s %s%s\n"):format(row[1], row[2], row[3] and "  (" .. row[3] .. ")" or "")
+  end
+  return table.concat(lines)
+end
+
 ---@param device table one of a summary's
 ---@return string
 function report.memory(device)
-  local lines = {}
-  local function row(label, bytes, remark)
-    lines[#lines + 1] = ("  %-12s %11s%s\n"):format(label, report.size(bytes), remark and "  " .. remark or "")
-  end
-  for _, use in ipairs(USES) do
-    row(use, device.peak_bytes[use], use == "adapters" and "with their gradients" or nil)
-  end
-  local lower_bound = "lower bound " .. report.size(device.lower_bound_bytes)
-  row("arena", device.arena_bytes, lower_bound)
-  row("reserve", device.reserve_bytes, "for the driver and libraries")
-  local limited = device.capacity_bytes ~= json.null
-  row("total", device.total_bytes, limited and "of " .. report.size(device.capacity_bytes) or nil)
-  return table.concat(lines)
+  return lay_out(memory_rows(device))
 end
 
 ---@param summary table
@@ -45,15 +73,19 @@ function report.verdict(summary)
   if summary.fits then
     return ("fits the %s in %s"):format(device.name, report.size(device.total_bytes))
   end
-  return ("does not fit the %s: it needs %s at the least, which is %s too much"):format(
-    device.name, report.size(device.total_bytes), report.size(device.total_bytes - device.capacity_bytes))
+  local needed, capacity, what = device.total_bytes, device.capacity_bytes, "the " .. device.name
+  if needed <= capacity then
+    needed, capacity, what = device.host_bytes, device.host_capacity_bytes, "the host's memory"
+  end
+  return ("does not fit %s: it needs %s at the least, which is %s too much"):format(what, report.size(needed),
+    report.size(needed - capacity))
 end
 
 ---@param summary table
 ---@return string
 function report.speed(summary)
-  local known = summary.steps ~= json.null
-  local whole = known and (", %s for %s"):format(report.duration(summary.predicted_seconds), counted(summary.steps, "step"))
+  local whole = summary.steps ~= json.null
+    and (", %s for %s"):format(report.duration(summary.predicted_seconds), counted(summary.steps, "step"))
   return ("%s/s%s"):format(counted(summary.predicted_tokens_per_s, "token"), whole or "")
 end
 
@@ -69,28 +101,116 @@ local function describe_data(data)
 end
 
 ---@param manifest table
+---@return ReportRow[]
+local function job_rows(manifest)
+  local summary, recipe = manifest.summary, manifest.recipe
+  local quant = recipe.quant.kind == "none" and "unquantized" or recipe.quant.kind
+  return {
+    {
+      "model", ("%s, %s"):format(recipe.model.id or recipe.model.folder, counted(summary.parameters.total, "parameter")),
+      summary.weights and "random weights" or nil,
+    },
+    {
+      "trained",
+      ("%s, over %s weights, in %s"):format(counted(summary.parameters.trainable, "parameter"), quant,
+        summary.choices.precision),
+    },
+    { "data", describe_data(summary.data) },
+    { "predicted", report.speed(summary), manifest.device.backend == "cpu" and "on two cores" or nil },
+    {
+      "least memory", report.size(summary.least.total_bytes),
+      ("more slowly, with %s of host memory"):format(report.size(summary.least.host_bytes)),
+    },
+  }
+end
+
+---@param summary table
+---@return ReportRow[]
+local function choice_rows(summary)
+  local choices = summary.choices
+  local function priced(label, choice, value)
+    local cost = summary.costs[choice]
+    local remark = ("frees %s, takes %.1f%% of a step"):format(report.size(cost.saved_bytes), 100 * cost.step_share)
+    return { label, value, cost.saved_bytes > 0 and remark or nil }
+  end
+  local function in_layers(layers)
+    return layers == "none" and layers or "in layers " .. layers
+  end
+  local function chunked(rows)
+    return rows < choices.micro_batch_tokens and counted(rows, "row") .. " at a time" or "all rows at once"
+  end
+  return {
+    {
+      "micro-batch", "up to " .. counted(choices.micro_batch_tokens, "token"),
+      ("%d in an average step"):format(choices.micro_batches),
+    },
+    priced("recompute", "recompute", in_layers(choices.recomputed_layers)),
+    priced("offload", "offload", in_layers(choices.offloaded_layers)),
+    priced("stream weights", "stream_weights", in_layers(choices.streamed_layers)),
+    priced("embeddings", "host_embeddings", choices.host_embeddings and "on the host" or "on the device"),
+    { "head", chunked(choices.head_rows) },
+    { "MLP", chunked(choices.mlp_rows) },
+    { "fusion", choices.fuse and "on" or "off" },
+  }
+end
+
+---@param summary table one that does not fit
+---@return Section
+local function advice_section(summary)
+  local rows = {}
+  for index, advice in ipairs(summary.advice) do
+    rows[index] = {
+      advice.changes_learning and "alters learning" or "same result",
+      "--set '" .. table.concat(advice.set, "' --set '") .. "'",
+      "fits in " .. report.size(advice.total_bytes),
+    }
+  end
+  return { title = #rows > 0 and "Each of these changes fits" or "No single change that qlc tried fits", rows = rows }
+end
+
+---@param summary table
+---@return Section
+local function memory_section(summary)
+  local device = summary.devices[1]
+  return { title = ("Memory on the %s, at its peak"):format(device.name), rows = memory_rows(device) }
+end
+
+---@param manifest table
+---@return Section[]
+function report.sections(manifest)
+  local summary = manifest.summary
+  local fingerprints = { { "learning", summary.fingerprints.learning }, { "execution", summary.fingerprints.execution } }
+  return {
+    { title = "Job", rows = job_rows(manifest) },
+    memory_section(summary),
+    { title = "Choices", rows = choice_rows(summary) },
+    summary.fits and { title = "Fingerprints", rows = fingerprints } or advice_section(summary),
+  }
+end
+
+---@param sections Section[]
+---@return string
+local function as_text(sections)
+  local parts = {}
+  for index, section in ipairs(sections) do
+    parts[index] = ("\n%s\n%s"):format(section.title, lay_out(section.rows))
+  end
+  return table.concat(parts)
+end
+
+---@param summary table one that does not fit
+---@return string
+function report.refusal(summary)
+  return ("the job %s\n%s"):format(report.verdict(summary),
+    as_text { memory_section(summary), advice_section(summary) }:sub(1, -2))
+end
+
+---@param manifest table
 ---@return string
 function report.explain(manifest)
-  local summary, recipe = manifest.summary, manifest.recipe
-  local choices, device = summary.choices, summary.devices[1]
-  return table.concat {
-    ("The job %s.\n\n"):format(report.verdict(summary)),
-    ("Model      %s, %s%s\n"):format(recipe.model.id or recipe.model.folder,
-      counted(summary.parameters.total, "parameter"), summary.weights and ", random weights" or ""),
-    ("Trained    %s, over %s weights, in %s\n"):format(counted(summary.parameters.trainable, "parameter"),
-      recipe.quant.kind == "none" and "unquantized" or recipe.quant.kind, choices.precision),
-    ("Data       %s\n"):format(describe_data(summary.data)),
-    ("Predicted  %s\n\n"):format(report.speed(summary)),
-    ("Memory on the %s, at its peak\n%s"):format(device.name, report.memory(device)),
-    ("  and %s of host memory for transfers\n\n"):format(report.size(device.host_bytes)),
-    "Choices\n",
-    ("  micro-batch  up to %s\n"):format(counted(choices.micro_batch_tokens, "token")),
-    ("  recompute    %d of %s\n"):format(choices.recomputed_layers, counted(choices.layers, "layer")),
-    ("  head         %s at a time\n"):format(counted(choices.head_rows, "row")),
-    ("  fusion       %s\n\n"):format(choices.fuse and "on" or "off"),
-    ("Fingerprints: learning %s, execution %s\n"):format(summary.fingerprints.learning,
-      summary.fingerprints.execution),
-  }
+  local unsupported = manifest.device.unsupported
+  return ("The job %s%s.\n%s"):format(report.verdict(manifest.summary), unsupported and ", but " .. unsupported or "",
+    as_text(report.sections(manifest)))
 end
 
 return report

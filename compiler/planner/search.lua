@@ -1,22 +1,29 @@
--- Chooses how a job runs: the first of a short list of choices, fastest first, that fits the device.
+-- Chooses how a job runs: the fastest rung of any ladder that fits. Rungs are tried in order of predicted
+-- time, and only those that might fit are lowered and placed.
+local digests = require "planner.digest"
 local jobs = require "planner.job"
-local problem = require "frontend.problem"
+local ladders = require "planner.ladder"
+local shapes = require "planner.shapes"
 
 local search = {}
 
 local MIB = 1 << 20
-
--- Products gain nothing from more rows than these.
-local LIMITS = {
-  cuda = { tokens = 8192, head_rows = 2048, staging_bytes = 64 * MIB, workspace_bytes = 32 * MIB },
-  cpu = { tokens = 1024, head_rows = 256, staging_bytes = 8 * MIB },
+local FIXED = {
+  cuda = { staging_bytes = 64 * MIB, workspace_bytes = 32 * MIB },
+  cpu = { staging_bytes = 8 * MIB },
 }
-local LEAST_HEAD_ROWS = 256
+local CUDA_HOST_RESERVE_BYTES = 1024 * MIB
+local INDEX_BYTES = 64 -- an example, in the token file's index and the packer
+local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned memory
 
 ---@class Choices
 ---@field capacity Counts
 ---@field head_rows integer
----@field recompute boolean[] by layer
+---@field mlp_rows integer
+---@field recomputed integer[] buffers
+---@field offloaded integer[] buffers
+---@field streamed integer[] layers
+---@field host_embeddings boolean
 ---@field fuse boolean
 ---@field gpu boolean
 ---@field staging_bytes integer
@@ -28,131 +35,171 @@ local LEAST_HEAD_ROWS = 256
 ---@field arenas table<string, integer>
 ---@field peak table<string, integer>
 ---@field total_bytes integer
+---@field host_bytes integer
 ---@field fits boolean
 ---@field step_s number predicted, for a step of average examples
 ---@field step_tokens number
 ---@field dumps string
+---@field digest? table
+---@field least? { total_bytes: integer, host_bytes: integer }
+---@field advice? Advice[]
+
+---@class Search
+---@field job Job
+---@field graph Graph derived
+---@field shapes Shape[]
+---@field host_overhead_bytes integer
+---@field dumps string
 
 ---@param job Job
----@return integer longest the most tokens in an example
----@return integer fullest the most in a step
-local function token_bounds(job)
-  local lengths = table.move(job.data.train.lengths, 1, job.data.train.examples, 1, {})
-  table.sort(lengths)
-  local longest, fullest = lengths[#lengths], 0
-  for index = math.max(1, #lengths - job.recipe.settings.train.global_batch + 1), #lengths do
-    fullest = fullest + lengths[index]
-  end
-  for _, length in ipairs(job.data.eval.lengths) do
-    longest = math.max(longest, length)
-  end
-  return longest, math.max(longest, fullest)
+---@param mode Inspection
+---@return Search
+local function begin(job, mode)
+  local settings, list = job.recipe.settings, shapes.list(job)
+  local compute = job.device.precision:gsub("^fp", "f")
+  local graph = job.model:build(list[1].capacity, compute, settings.train.seed, settings.loss)
+  local overhead = INDEX_BYTES * (job.data.train.examples + job.data.eval.examples)
+    + (job.device.backend == "cuda" and CUDA_HOST_RESERVE_BYTES or 0)
+  local dumps = graph:derive(jobs.learning(job), mode)
+  return { job = job, graph = graph, shapes = list, host_overhead_bytes = overhead, dumps = dumps }
+end
+
+---@param state Search
+---@param shape Shape
+---@return Ladder
+local function ladder_for(state, shape)
+  local device = state.job.device
+  local taken = state.host_overhead_bytes + FIXED[device.backend].staging_bytes
+  return ladders.build(state.job, state.graph, shape, (device.host_capacity_bytes or math.huge) - taken)
 end
 
 ---@param job Job
----@return integer[] capacities falling
-local function token_capacities(job)
-  local longest, fullest = token_bounds(job)
-  local pinned = job.recipe.settings.execution.micro_batch_tokens
-  if pinned and pinned < longest then
-    local format = "micro_batch_tokens is %d, but the longest example has %d tokens and is never split"
-    problem.raise(job.recipe.where "execution.micro_batch_tokens", format, pinned, longest)
-  elseif pinned then
-    return { math.min(pinned, fullest) }
-  end
-  local capacities = { math.max(longest, math.min(fullest, LIMITS[job.device.backend].tokens)) }
-  while capacities[#capacities] > longest do
-    capacities[#capacities + 1] = math.max(longest, capacities[#capacities] // 2)
-  end
-  return capacities
-end
-
----@param job Job
----@param capacity Counts
----@return table load
----@return number step_tokens
-local function average_step(job, capacity)
-  local train, squares = job.data.train, 0
-  for _, length in ipairs(train.lengths) do
-    squares = squares + length * (length + 1) / 2
-  end
-  local examples = train.examples / math.ceil(train.examples / job.recipe.settings.train.global_batch)
-  local length = train.tokens / train.examples
-  local micro_batches = math.ceil(examples / (capacity.tokens // length))
-  local each = examples / micro_batches
-  return {
-    micro_batches = micro_batches, keys_per_query = squares / train.tokens,
-    tokens = math.ceil(each * length), targets = math.ceil(each * train.targets / train.examples),
-    segments = math.ceil(each), examples = math.ceil(each),
-  }, examples * length
-end
-
----@param job Job
----@param tokens integer
----@param recompute boolean
----@param head_rows integer
+---@param ladder Ladder
+---@param rung integer
 ---@return Choices
-local function choices_of(job, tokens, recompute, head_rows)
-  local limits, layers = LIMITS[job.device.backend], {}
-  for layer = 1, job.model.layer_count do
-    layers[layer] = recompute
-  end
-  local examples = math.min(job.recipe.settings.train.global_batch, tokens)
-  return {
-    capacity = { tokens = tokens, targets = tokens, segments = examples, examples = examples },
-    head_rows = math.min(head_rows, tokens), recompute = layers, fuse = job.recipe.settings.execution.fuse,
-    gpu = job.device.backend == "cuda", staging_bytes = limits.staging_bytes, workspace_bytes = limits.workspace_bytes,
-  }
-end
-
----@param job Job
----@param choices Choices
----@param with_dumps? boolean
----@return Candidate
-local function lower(job, choices, with_dumps)
-  local settings, device = job.recipe.settings, job.device
-  local compute = device.precision == "fp32" and "f32" or device.precision
-  local graph = job.model:build(choices.capacity, compute, settings.train.seed, settings.loss)
-  local dumps = graph:lower(jobs.learning(job), choices, with_dumps)
-  local arenas, peak = graph:memory()
-  local total = arenas.device + device.reserve_bytes + (choices.gpu and 0 or arenas.pinned)
-  local load, step_tokens = average_step(job, choices.capacity)
-  return {
-    choices = choices, graph = graph, arenas = arenas, peak = peak, total_bytes = total, dumps = dumps,
-    fits = total <= (device.capacity_bytes or total), step_s = graph:step_seconds(load, device),
-    step_tokens = step_tokens,
-  }
-end
-
----@param job Job
----@return Choices[]
-local function list_choices(job)
-  local pinned, limits = job.recipe.settings.execution.recompute, LIMITS[job.device.backend]
-  local capacities, list = token_capacities(job), {}
-  for _, recompute in ipairs(pinned and { pinned == "all" } or { false, true }) do
-    for _, tokens in ipairs(capacities) do
-      list[#list + 1] = choices_of(job, tokens, recompute, limits.head_rows)
+local function choices_at(job, ladder, rung)
+  local shape, fixed = ladder.shape, FIXED[job.device.backend]
+  local buffers, streamed = { keep = {}, offload = {}, recompute = {} }, {}
+  for number, policy in ipairs(ladders.policies_at(ladder, rung)) do
+    streamed[#streamed + 1] = policy.streamed and number - 1 or nil
+    for index, value in ipairs(ladder.prices.layers[number].saved) do
+      local list = buffers[policy.fates[index]]
+      table.move(value.buffers, 1, #value.buffers, #list + 1, list)
     end
-    list[#list + 1] = choices_of(job, capacities[#capacities], recompute, LEAST_HEAD_ROWS)
   end
-  return list
+  return {
+    capacity = shape.capacity, head_rows = shape.head_rows, mlp_rows = shape.mlp_rows,
+    recomputed = buffers.recompute, offloaded = buffers.offload, streamed = streamed,
+    host_embeddings = ladder.rungs[rung].host_embeddings, fuse = job.recipe.settings.execution.fuse,
+    gpu = job.device.backend == "cuda", staging_bytes = fixed.staging_bytes, workspace_bytes = fixed.workspace_bytes,
+  }
+end
+
+---@param state Search
+---@param ladder Ladder
+---@param rung integer
+---@param mode Inspection
+---@return Candidate
+local function lower(state, ladder, rung, mode)
+  local device, choices = state.job.device, choices_at(state.job, ladder, rung)
+  local graph, dumps = state.graph:lower(choices, mode)
+  local arenas, peak = graph:memory()
+  local host = arenas.pinned + state.host_overhead_bytes
+  local total = arenas.device + device.reserve_bytes + (choices.gpu and arenas.pinned // PAGE_TABLE_SHARE or host)
+  if mode == "trial" then
+    graph:release()
+  end
+  return {
+    choices = choices, graph = graph, arenas = arenas, peak = peak, dumps = state.dumps .. dumps,
+    total_bytes = total, host_bytes = choices.gpu and host or total,
+    fits = total <= (device.capacity_bytes or total) and host <= (device.host_capacity_bytes or host),
+    step_s = ladder.rungs[rung].step_s, step_tokens = ladder.shape.step_tokens,
+  }
+end
+
+---@class Climb
+---@field ladder Ladder
+---@field rung integer
+
+---Moves to the first rung that holds at most `bytes`. The last rung is never passed over, since it also has
+---less in flight than its bytes show.
+---@param climb Climb
+---@param bytes number
+local function climb_to(climb, bytes)
+  local rungs = climb.ladder.rungs
+  while climb.rung < #rungs and rungs[climb.rung].bytes > bytes do
+    climb.rung = climb.rung + 1
+  end
+end
+
+---@param climbs Climb[]
+---@return Climb? fastest
+local function fastest_of(climbs)
+  local fastest, least_s = nil, math.huge
+  for _, climb in ipairs(climbs) do
+    local rung = climb.ladder.rungs[climb.rung]
+    if rung and rung.step_s < least_s then
+      fastest, least_s = climb, rung.step_s
+    end
+  end
+  return fastest
+end
+
+---@param state Search
+---@param least Candidate the smallest
+---@return Climb? at the fastest rung that fits
+local function find_fit(state, least)
+  local device, climbs = state.job.device, {}
+  local capacity = device.capacity_bytes or math.huge
+  if device.backend == "cuda" and least.total_bytes > capacity then
+    return nil
+  end
+  for index, shape in ipairs(state.shapes) do
+    climbs[index] = { ladder = ladder_for(state, shape), rung = 1 }
+    climb_to(climbs[index], capacity - device.reserve_bytes)
+  end
+  while true do
+    local climb = fastest_of(climbs)
+    local candidate = climb and lower(state, climb.ladder, climb.rung, "trial")
+    if not climb or candidate.fits then
+      return climb
+    end
+    local excess, bytes = candidate.total_bytes - capacity, climb.ladder.rungs[climb.rung].bytes
+    climb.rung = climb.rung + 1
+    climb_to(climb, bytes - excess)
+  end
+end
+
+---@param state Search
+---@return Climb
+---@return Candidate
+local function smallest(state)
+  local ladder = ladder_for(state, state.shapes[#state.shapes])
+  return { ladder = ladder, rung = #ladder.rungs }, lower(state, ladder, #ladder.rungs, "trial")
+end
+
+---@param job Job
+---@return Candidate trial with the least device memory
+function search.smallest(job)
+  local state = begin(job, "trial")
+  local _, candidate = smallest(state)
+  state.graph:release()
+  return candidate
 end
 
 ---@param job Job
 ---@param with_dumps? boolean
 ---@return Candidate best or, if nothing fits, the smallest
 function search.run(job, with_dumps)
-  local candidate
-  for _, choices in ipairs(list_choices(job)) do
-    if candidate then
-      candidate.graph:release()
-    end
-    candidate = lower(job, choices, with_dumps)
-    if candidate.fits then
-      break
-    end
-  end
-  return candidate
+  local mode = with_dumps and "dumped" or "checked"
+  local state = begin(job, mode)
+  local floor, least = smallest(state)
+  local climb = find_fit(state, least) or floor
+  local chosen = lower(state, climb.ladder, climb.rung, mode)
+  chosen.digest = digests.of(job, climb.ladder, climb.rung)
+  least = chosen.total_bytes < least.total_bytes and chosen or least
+  chosen.least = { total_bytes = least.total_bytes, host_bytes = least.host_bytes }
+  return chosen
 end
 
 return search

@@ -60,6 +60,12 @@ static bool issue(Execution *execution, const Instruction *instruction, const Ar
     }
     case OP_report:
         return report(execution, stream, &args->report, error);
+    case OP_transfer: {
+        Tensor out = args->transfer.out;
+        int64_t bytes = out.rows * out.columns * dtype_bytes(out.dtype);
+        return succeeded(backend->transfer(machine->device, stream, out.data, args->transfer.x.data, bytes),
+                         error);
+    }
     case OP_record:
         return succeeded(backend->record(machine->device, stream, interpreter->events[args->record.event]),
                          error);

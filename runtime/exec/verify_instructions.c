@@ -24,8 +24,6 @@ static bool check_operands(const Program *program, const Instruction *instructio
         const char *mistake = check_view(program, *view);
         if (mistake)
             return FAIL(error, "%s %s", role->name, mistake);
-        if (OPS[instruction->op].has_kernel && program->buffers.items[view->buffer].space != SPACE_DEVICE)
-            return FAIL(error, "%s is not on the device", role->name);
     }
     FOR_EACH_OPERAND (view, role, instruction)
         FOR_EACH_OPERAND (other, other_role, instruction) {
@@ -52,8 +50,8 @@ static const char *check_runtime_op(const Program *program, const Instruction *i
     if (instruction->op == OP_record || instruction->op == OP_wait)
         return instruction->record.event < MAX_EVENTS ? NULL : "there are too many events";
     FOR_EACH_OPERAND (view, role, instruction)
-        if (!view_is_dense(*view) || program->buffers.items[view->buffer].space != SPACE_DEVICE)
-            return "its operand must be on the device, with no gaps between rows";
+        if (!view_is_dense(*view))
+            return "its operands must have no gaps between rows";
     return instruction->op == OP_feed ? check_feed(program, &instruction->feed) : NULL;
 }
 

@@ -1,41 +1,19 @@
 #include "runtime/train/engine.h"
 
 #include "runtime/base/clock.h"
+#include "runtime/train/preflight.h"
 
-static const double GIB = 1 << 30;
-
-static ExitStatus check_device(const Engine *engine, Error *error) {
-    const Machine *machine = &engine->machine;
-    int least = engine->job->settings.least_capability;
-    int64_t used_bytes, free_bytes, arena_bytes = engine->job->plan.program.arena_bytes[SPACE_DEVICE];
-    if (machine->info.capability < least) {
-        error_set(error, "the plan needs compute capability %d.%d, which %s lacks", least / 10, least % 10,
-                  machine->info.name);
-        return EXIT_FAILED;
-    }
-    if (!succeeded(machine->backend->measure(machine->device, &used_bytes, &free_bytes), error))
-        return EXIT_FAILED;
-    if (arena_bytes <= free_bytes)
-        return EXIT_DONE;
-    error_set(
-        error,
-        "the plan needs %.2f GiB on %s, where %.2f GiB are free; stop what else is using it, or compile "
-        "with a lower hardware.memory",
-        (double)arena_bytes / GIB, machine->info.name, (double)free_bytes / GIB);
-    return EXIT_DOES_NOT_FIT;
-}
-
-ExitStatus engine_start(Engine *engine, const Job *job, Error *error) {
+ExitStatus engine_start(Engine *engine, const Job *job, bool rehearsing, Error *error) {
     const Program *program = &job->plan.program;
     engine->job = job;
-    if (!machine_open(&engine->machine, job->settings.gpu, error))
+    if (!machine_open(&engine->machine, job->settings.gpu, error) ||
+        !packer_open(&engine->packer, job->tokens, &job->settings, program->capacity, error))
         return EXIT_FAILED;
-    ExitStatus status = check_device(engine, error);
+    ExitStatus status = preflight_machine(job, &engine->machine, rehearsing, error);
     if (status != EXIT_DONE)
         return status;
     Metrics unused;
-    bool ok = packer_open(&engine->packer, job->tokens, &job->settings, program->capacity, error) &&
-              machine_allocate(&engine->machine, program, error) &&
+    bool ok = machine_allocate(&engine->machine, program, error) &&
               interpreter_open(&engine->interpreter, program, &engine->machine, &job->sources, error) &&
               interpreter_run(&engine->interpreter, ROUTINE_LOAD, &engine->packer.batch, &unused, error);
     return ok ? EXIT_DONE : EXIT_FAILED;

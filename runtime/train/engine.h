@@ -19,7 +19,7 @@ typedef struct {
 } Outcome;
 
 // The engine starts zeroed, must not move, and is stopped whatever this returns.
-ExitStatus engine_start(Engine *engine, const Job *job, Error *error);
+ExitStatus engine_start(Engine *engine, const Job *job, bool rehearsing, Error *error);
 void engine_stop(Engine *engine);
 
 bool engine_step(Engine *engine, int64_t step, Outcome *outcome, Error *error);

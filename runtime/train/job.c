@@ -45,16 +45,30 @@ static bool open_tokens(Job *job, const Locations *locations, Error *error) {
     return ok;
 }
 
+// Weights alone, as a folder given with --model may hold, have nothing to compare.
+static bool check_config(json_object *model, const char *folder, Error *error) {
+    char *path = path_join(folder, "config.json");
+    json_object *found = NULL, *planned = json_member(model, "config", json_type_object);
+    bool ok = !file_exists(path) ||
+              (json_read_object(path, &found, error) &&
+               (json_object_equal(found, planned) ||
+                FAIL(error, "%s: it has changed since the plan was compiled; compile it again", path)));
+    json_object_put(found);
+    free(path);
+    return ok;
+}
+
 static bool open_model(Job *job, const Locations *locations, Error *error) {
     json_object *model = json_member(job->plan.manifest, "model", json_type_object);
     const char *id = locations->model ? NULL : json_text(model, "id", NULL);
     char *folder = id ? hub_snapshot_folder(id, json_text(model, "commit", ""))
                       : locate(locations->model, locations, json_text(model, "folder", ""));
-    bool ok = id || folder_exists(folder) ||
-              FAIL(error, "%s: the model's folder is missing; name it with --model", folder);
-    ok = ok && store_open_model(sources_add(&job->sources, "model"), folder, error);
+    bool found = id || folder_exists(folder) ||
+                 FAIL(error, "%s: the model's folder is missing; name it with --model", folder);
+    found = found && store_open_model(sources_add(&job->sources, "model"), folder, error);
+    bool ok = found && check_config(model, folder, error);
     free(folder);
-    if (!ok && id)
+    if (!found && id)
         return FAIL_AT(error,
                        "the weights of %s are not all here; run `qlc fetch %s`, or name them with --model",
                        id, locations->plan);
@@ -79,7 +93,8 @@ static bool open_adapter(Job *job, const Locations *locations, const char *name,
         FAIL(error, "%s: this saved adapter is missing; name its folder with --adapter %s=DIR", path, name);
     ok = ok && store_open_file(sources_add(&job->sources, source), path, error) &&
          file_hash(path, &hash, error) &&
-         (hash_matches(entry, hash) || FAIL(error, "%s: it has changed since the plan was compiled", path));
+         (hash_matches(entry, hash) ||
+          FAIL(error, "%s: it has changed since the plan was compiled; compile it again", path));
     free(folder);
     free(path);
     free(source);

@@ -26,6 +26,9 @@ bool settings_read(json_object *manifest, Settings *settings, Error *error) {
     json_object *training = json_member(manifest, "training", json_type_object);
     json_object *device = json_member(manifest, "device", json_type_object);
     json_object *model = json_member(manifest, "model", json_type_object);
+    json_object *ranks =
+        json_member(json_member(manifest, "summary", json_type_object), "devices", json_type_array);
+    json_object *memory = ranks ? json_object_array_get_idx(ranks, 0) : NULL;
     *settings = (Settings){
         .steps = json_integer(training, "steps", 0),
         .global_batch = json_integer(training, "global_batch", 0),
@@ -43,6 +46,9 @@ bool settings_read(json_object *manifest, Settings *settings, Error *error) {
         .gpu = strcmp(json_text(device, "backend", ""), "cuda") == 0,
         .random_weights = strcmp(json_text(model, "weights", ""), "random") == 0,
         .least_capability = (int)json_integer(device, "least_capability", 0),
+        .total_bytes = json_integer(memory, "total_bytes", 0),
+        .capacity_bytes = json_integer(memory, "capacity_bytes", 0),
+        .host_bytes = json_integer(memory, "host_bytes", 0),
         .rates = {json_number(device, "flops_per_s", 1), json_number(device, "bytes_per_s", 1)},
         .fingerprint = json_text(json_member(manifest, "fingerprints", json_type_object), "learning", NULL),
         .adapters = json_member(manifest, "adapter_files", json_type_object),

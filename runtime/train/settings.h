@@ -22,6 +22,7 @@ typedef struct {
 
     bool gpu, random_weights;
     int least_capability;
+    int64_t total_bytes, capacity_bytes, host_bytes; // as planned; a capacity of 0 is no limit
     Rates rates;
 
     const char *fingerprint; // of what is learned

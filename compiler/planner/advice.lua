@@ -1,0 +1,170 @@
+-- For a job that does not fit: up to three changes to the recipe, each planned and seen to fit.
+local catalogue = require "planner.catalogue"
+local jobs = require "planner.job"
+local json = require "native.json"
+local problem = require "frontend.problem"
+local recipes = require "frontend.recipe"
+local search = require "planner.search"
+
+local advice = {}
+
+local MOST_ADVICE, MIB = 3, 1 << 20
+local LEAST_LENGTH, LEAST_RANK = 64, 4
+
+---@class Advice
+---@field set string[] each as --set takes it
+---@field changes_learning boolean
+---@field total_bytes integer the least that the changed job needs
+
+---The data as it would be cut to `length`, without tokenizing it again.
+---@param data Summary
+---@param length integer
+---@return Summary
+local function shortened(data, length)
+  local function cut(split)
+    local lengths, tokens = {}, 0
+    for index, each in ipairs(split.lengths) do
+      lengths[index] = math.min(each, length)
+      tokens = tokens + lengths[index]
+    end
+    return { examples = split.examples, tokens = tokens, targets = math.min(split.targets, tokens), lengths = lengths }
+  end
+  return { train = cut(data.train), eval = cut(data.eval) } --[[@as Summary]]
+end
+
+---@param job Job
+---@param assignments string[]
+---@return Candidate
+local function plan_changed(job, assignments)
+  local overrides = table.move(job.recipe.overrides, 1, #job.recipe.overrides, 1, {})
+  table.move(assignments, 1, #assignments, #overrides + 1, overrides)
+  local changed = jobs.open(recipes.load(job.recipe.file, overrides), job.model)
+  local data = changed.recipe.settings.data
+  changed.data = shortened(job.data, data.max_length or data.length)
+  return search.smallest(changed)
+end
+
+---@param bytes integer
+---@return string
+local function size_setting(bytes)
+  return math.ceil(bytes / MIB) .. "MiB"
+end
+
+---@param key string
+---@param value integer
+---@param least integer
+---@return string[][]
+local function halvings(key, value, least)
+  local tries = {}
+  while value // 2 >= least do
+    value = value // 2
+    tries[#tries + 1] = { key .. "=" .. value }
+  end
+  return tries
+end
+
+---@alias Remedy fun(job: Job, smallest: Candidate): string[][] changes to try, the mildest first
+
+---@type Remedy
+local function unpin(job)
+  local execution = job.recipe.settings.execution
+  return (#json.keys(execution) > 1 or not execution.fuse) and { { "execution=nil" } } or {}
+end
+
+---@type Remedy
+local function raise_caps(job, smallest)
+  local hardware, tries = job.recipe.settings.hardware, {}
+  if hardware.memory and smallest.total_bytes > hardware.memory then
+    tries[1] = { "hardware.memory=" .. size_setting(smallest.total_bytes) }
+  end
+  return tries
+end
+
+---@type Remedy
+local function free_the_host(job)
+  return job.recipe.settings.hardware.host_memory and { { "hardware.host_memory=nil" } } or {}
+end
+
+---@type Remedy
+local function larger_gpu(job, smallest)
+  local best
+  for _, entry in ipairs(catalogue.entries) do
+    local enough = (entry.memory_mib - entry.reserve_mib) * MIB >= smallest.arenas.device and entry.capability >= 80
+    best = enough and (not best or entry.memory_mib < best.memory_mib) and entry or best
+  end
+  local capped = job.recipe.settings.hardware.memory
+  return best and job.device.backend == "cuda" and not capped and { { ('hardware=gpus{"%s"}'):format(best.name) } } or {}
+end
+
+---@type Remedy
+local function quantize(job)
+  local quant = job.recipe.settings.quant
+  return not quant.double_quant and { { "quant=nf4{}" } } or {}
+end
+
+---@type Remedy
+local function shorten(job)
+  local data, longest = job.recipe.settings.data, 0
+  for _, length in ipairs(job.data.train.lengths) do
+    longest = math.max(longest, length)
+  end
+  local key = data.kind == "synthetic" and "data.length" or "data.max_length"
+  return data.overlong == "error" and {} or halvings(key, longest, LEAST_LENGTH)
+end
+
+---@type Remedy
+local function lower_rank(job)
+  local adapter = job.recipe.settings.adapters[#job.adapters]
+  return adapter.from and {} or halvings(("adapters.%s.rank"):format(adapter.name), adapter.rank, LEAST_RANK)
+end
+
+local REMEDIES = {
+  { unpin }, { raise_caps }, { free_the_host },
+  { quantize, changes_learning = true }, { shorten, changes_learning = true },
+  { lower_rank, changes_learning = true }, { larger_gpu },
+}
+
+---@param job Job
+---@param assignments string[]
+---@return Candidate? fitting
+local function attempt(job, assignments)
+  local ok, result = pcall(plan_changed, job, assignments)
+  if not ok and not problem.is(result) then
+    error(result, 0)
+  end
+  return ok and result.fits and result or nil
+end
+
+---Bisects, since if one change of a list fits, the more drastic ones do.
+---@param job Job
+---@param tries string[][]
+---@return string[]? mildest that fits
+---@return Candidate?
+local function mildest_fit(job, tries)
+  local low, high, found = 1, #tries, attempt(job, tries[#tries])
+  while found and low < high do
+    local middle = (low + high) // 2
+    local candidate = attempt(job, tries[middle])
+    low, high, found = candidate and low or middle + 1, candidate and middle or high, candidate or found
+  end
+  return found and tries[high], found
+end
+
+---@param job Job
+---@param smallest Candidate which does not fit
+---@return Advice[]
+function advice.find(job, smallest)
+  local found = {}
+  for _, remedy in ipairs(REMEDIES) do
+    local tries = #found < MOST_ADVICE and remedy[1](job, smallest) or {}
+    local assignments, candidate = nil, nil
+    if #tries > 0 then
+      assignments, candidate = mildest_fit(job, tries)
+    end
+    found[#found + 1] = candidate
+      and { set = assignments, changes_learning = remedy.changes_learning or false, total_bytes = candidate.total_bytes }
+  end
+  return found
+end
+
+return advice

@@ -1,0 +1,161 @@
+-- The ways to run one layer: what becomes of each saved activation, and whether its weights are streamed.
+local policies = {}
+
+-- A hidden transfer still takes this share of its own time from compute, through the memory that they share.
+local INTERFERENCE = 0.03
+-- An activation under this share of its layer's is always kept.
+local NEGLIGIBLE = 1 / 64
+
+---@alias Fate "keep"|"offload"|"recompute"
+
+---@class Policy
+---@field fates Fate[] by saved value
+---@field streamed boolean
+---@field kept_bytes number of activations, at capacity
+---@field offloaded_bytes number
+---@field resident_bytes number activations and weights
+---@field host_bytes number
+---@field recompute_s number
+---@field offload_s number beyond what compute hides
+---@field stream_s number
+---@field seconds number all that it adds to a micro-batch
+
+---@class Terms
+---@field pins table the recipe's `execution`
+---@field uses_host boolean whether the host is worth using without a pin
+---@field host_bytes number the most that one layer may put there
+---@field link_bytes_per_s number
+---@field capacity_tokens integer
+---@field fill number of the capacity, by an average micro-batch
+
+---@param pin? boolean
+---@param may_choose boolean
+---@return boolean[]
+local function allowed(pin, may_choose)
+  return pin ~= nil and { pin } or may_choose and { false, true } or { false }
+end
+
+---@param value SavedValue
+---@param layer_token_bytes number
+---@param terms Terms
+---@return Fate[] thriftiest last
+local function fates_of(value, layer_token_bytes, terms)
+  local pins, fates = terms.pins, {}
+  if value.token_bytes < NEGLIGIBLE * layer_token_bytes then
+    return { "keep" }
+  elseif value.recompute_s and pins.recompute == "all" then
+    return { "recompute" }
+  end
+  for index, offload in ipairs(allowed(pins.offload, terms.uses_host)) do
+    fates[index] = offload and "offload" or "keep"
+  end
+  fates[#fates + 1] = value.recompute_s and not pins.recompute and "recompute" or nil
+  return fates
+end
+
+---@class Split
+---@field fates Fate[]
+---@field keep number bytes a token
+---@field offload number
+---@field recompute_s number
+
+---For each way to divide the bytes between device and host, the split that recomputes least.
+---@param layer LayerPrices
+---@param terms Terms
+---@return Split[] thriftiest last
+local function splits_of(layer, terms)
+  local total, splits = 0, { { fates = {}, keep = 0, offload = 0, recompute_s = 0 } }
+  for _, value in ipairs(layer.saved) do
+    total = total + value.token_bytes
+  end
+  for index, value in ipairs(layer.saved) do
+    local extended, positions = {}, {}
+    for _, split in ipairs(splits) do
+      for _, fate in ipairs(fates_of(value, total, terms)) do
+        local next_split = {
+          fates = table.move(split.fates, 1, index - 1, 1, { [index] = fate }),
+          keep = split.keep + (fate == "keep" and value.token_bytes or 0),
+          offload = split.offload + (fate == "offload" and value.token_bytes or 0),
+          recompute_s = split.recompute_s + (fate == "recompute" and value.recompute_s or 0),
+        }
+        local key = next_split.keep .. " " .. next_split.offload
+        positions[key] = positions[key] or #extended + 1
+        local rival = extended[positions[key]]
+        if not rival or next_split.recompute_s < rival.recompute_s then
+          extended[positions[key]] = next_split
+        end
+      end
+    end
+    splits = extended
+  end
+  return splits
+end
+
+---Going forward, weights come up while activations go down; going backward, both come up.
+---@param layer LayerPrices
+---@param split Split
+---@param streamed boolean
+---@param terms Terms
+---@return Policy
+local function price(layer, split, streamed, terms)
+  local offloaded_bytes, weight_bytes = split.offload * terms.capacity_tokens, streamed and layer.weight_bytes or 0
+  local function exposed_s(activation_bytes)
+    local activations_s, weights_s = activation_bytes / terms.link_bytes_per_s, weight_bytes / terms.link_bytes_per_s
+    return math.max(0, activations_s - layer.forward_s, weights_s - layer.forward_s)
+      + math.max(0, activations_s + weights_s - layer.backward_s - split.recompute_s)
+      + 2 * INTERFERENCE * (activations_s + weights_s)
+  end
+  local transfers_s, kept_bytes = exposed_s(offloaded_bytes * terms.fill), split.keep * terms.capacity_tokens
+  return {
+    fates = split.fates, streamed = streamed, kept_bytes = kept_bytes, offloaded_bytes = offloaded_bytes,
+    resident_bytes = kept_bytes + layer.weight_bytes - weight_bytes, host_bytes = offloaded_bytes + weight_bytes,
+    recompute_s = split.recompute_s, stream_s = exposed_s(0), offload_s = transfers_s - exposed_s(0),
+    seconds = split.recompute_s + transfers_s,
+  }
+end
+
+---@param candidates Policy[]
+---@param score fun(policy: Policy): number?, number? the first decides and the second breaks ties; nil is no
+---@return Policy?
+local function lowest(candidates, score)
+  local best, best_first, best_second
+  for _, policy in ipairs(candidates) do
+    local first, second = score(policy)
+    if first and (not best or first < best_first or (first == best_first and second < best_second)) then
+      best, best_first, best_second = policy, first, second
+    end
+  end
+  return best
+end
+
+---@param layer LayerPrices
+---@param terms Terms
+---@return Policy[] frontier from the fastest on, each freeing bytes more dearly than the one before
+---@return Policy thriftiest with the least on the device, transfers in flight included
+function policies.of(layer, terms)
+  local all, within_host = {}, {}
+  for _, split in ipairs(splits_of(layer, terms)) do
+    for _, streamed in ipairs(allowed(terms.pins.stream_weights, terms.uses_host)) do
+      all[#all + 1] = price(layer, split, streamed, terms)
+      within_host[#within_host + 1] = all[#all].host_bytes <= terms.host_bytes and all[#all] or nil
+    end
+  end
+  local candidates = #within_host > 0 and within_host or all
+  local frontier = {}
+  local current = lowest(candidates, function(policy)
+    return policy.seconds, policy.resident_bytes
+  end)
+  while current do
+    local last = current
+    frontier[#frontier + 1] = last
+    current = lowest(candidates, function(policy)
+      local freed = last.resident_bytes - policy.resident_bytes
+      return freed > 0 and (policy.seconds - last.seconds) / freed or nil, freed
+    end)
+  end
+  return frontier, lowest(candidates, function(policy)
+    return policy.resident_bytes, policy.offloaded_bytes
+  end) --[[@as Policy]]
+end
+
+return policies

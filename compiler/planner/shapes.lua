@@ -1,0 +1,109 @@
+-- The shapes of micro-batch that the search tries: a token capacity, and the chunks of the head and the MLP.
+local problem = require "frontend.problem"
+
+local shapes = {}
+
+-- Products gain nothing from more rows than these.
+local MOST_TOKENS = { cuda = 16384, cpu = 2048 }
+local MOST_CAPACITIES, MOST_CHUNKS = 5, 64
+
+-- From the fastest to the smallest.
+local CHUNKINGS = {
+  cuda = { { head = 2048 }, { head = 512 }, { head = 1024, mlp = 4096 }, { head = 128, mlp = 512 } },
+  cpu = { { head = 256 }, { head = 32, mlp = 128 } },
+}
+
+---@class Load one average micro-batch
+---@field tokens integer
+---@field targets integer
+---@field segments integer
+---@field examples integer
+---@field keys_per_query number
+
+---@class Shape
+---@field capacity Counts
+---@field head_rows integer
+---@field mlp_rows integer
+---@field micro_batches integer in an average step
+---@field step_tokens number
+---@field load Load
+
+---Each holds the longest examples of a whole step, of half a step, and so on down to one example.
+---@param job Job
+---@return integer[] falling
+local function token_capacities(job)
+  local data, settings = job.data, job.recipe.settings
+  local lengths, sums = table.move(data.train.lengths, 1, data.train.examples, 1, {}), { [0] = 0 }
+  table.sort(lengths)
+  local longest = lengths[#lengths]
+  for _, length in ipairs(data.eval.lengths) do
+    longest = math.max(longest, length)
+  end
+  for examples = 1, math.min(#lengths, settings.train.global_batch) do
+    sums[examples] = sums[examples - 1] + lengths[#lengths + 1 - examples]
+  end
+  local pinned = settings.execution.micro_batch_tokens
+  if pinned and pinned < longest then
+    local format = "micro_batch_tokens is %d, but the longest example has %d tokens and is never split"
+    problem.raise(job.recipe.where "execution.micro_batch_tokens", format, pinned, longest)
+  elseif pinned then
+    return { math.max(longest, math.min(pinned, sums[#sums])) }
+  end
+  local capacities, examples = {}, #sums
+  while examples > 1 and sums[examples] > longest and #capacities + 1 < MOST_CAPACITIES do
+    capacities[#capacities + 1] = sums[examples] <= MOST_TOKENS[job.device.backend] and sums[examples] or nil
+    examples = (examples + 1) // 2
+  end
+  capacities[#capacities + 1] = longest
+  return capacities
+end
+
+---@param job Job
+---@param tokens integer
+---@param keys_per_query number
+---@return Shape
+local function unchunked(job, tokens, keys_per_query)
+  local train, global_batch = job.data.train, job.recipe.settings.train.global_batch
+  local step_examples = train.examples / math.ceil(train.examples / global_batch)
+  local length, most_examples = train.tokens / train.examples, math.min(global_batch, tokens)
+  local micro_batches = math.ceil(step_examples / (tokens // length))
+  local examples = step_examples / micro_batches
+  return {
+    capacity = { tokens = tokens, targets = tokens, segments = most_examples, examples = most_examples },
+    head_rows = tokens, mlp_rows = tokens, micro_batches = micro_batches, step_tokens = step_examples * length,
+    load = {
+      tokens = math.ceil(examples * length), targets = math.ceil(examples * train.targets / train.examples),
+      segments = math.ceil(examples), examples = math.ceil(examples), keys_per_query = keys_per_query,
+    },
+  }
+end
+
+---Equal chunks of at most `rows`, unless that makes so many that the plan itself would be large.
+---@param tokens integer
+---@param rows? integer
+---@return integer
+local function chunk_rows(tokens, rows)
+  return math.ceil(tokens / math.min(MOST_CHUNKS, math.ceil(tokens / (rows or tokens))))
+end
+
+---@param job Job
+---@return Shape[] the largest first and the smallest last
+function shapes.list(job)
+  local pins, list, seen, pairs_seen = job.recipe.settings.execution, {}, {}, 0
+  for _, length in ipairs(job.data.train.lengths) do
+    pairs_seen = pairs_seen + length * (length + 1) / 2
+  end
+  for _, tokens in ipairs(token_capacities(job)) do
+    for _, chunking in ipairs(CHUNKINGS[job.device.backend]) do
+      local shape = unchunked(job, tokens, pairs_seen / job.data.train.tokens)
+      shape.head_rows = chunk_rows(tokens, pins.head_rows or chunking.head)
+      -- Every chunk dequantizes the MLP's weights again, so the search stops at eight of them.
+      shape.mlp_rows = chunk_rows(tokens, pins.mlp_rows or chunking.mlp and math.max(chunking.mlp, tokens / 8))
+      local key = ("%d %d %d"):format(tokens, shape.head_rows, shape.mlp_rows)
+      list[#list + 1], seen[key] = not seen[key] and shape or nil, true
+    end
+  end
+  return list
+end
+
+return shapes

@@ -1,0 +1,111 @@
+#include "runtime/train/preflight.h"
+
+#include <string.h>
+#include <sys/statvfs.h>
+
+#include "runtime/base/file.h"
+
+enum { METRICS_LINE_BYTES = 256 };
+
+static double mib(int64_t bytes) {
+    return (double)bytes / (1 << 20);
+}
+
+static bool check_reserve(const Job *job, const Machine *machine, int64_t driver_bytes, Error *error) {
+    const Settings *settings = &job->settings;
+    int64_t arena_bytes = job->plan.program.arena_bytes[SPACE_DEVICE];
+    int64_t reserve_bytes = settings->total_bytes - arena_bytes;
+    if (driver_bytes <= reserve_bytes)
+        return true;
+    error_set(
+        error,
+        "CUDA takes %.0f MiB on the %s, above the plan's reserve of %.0f MiB; compile for this card, with "
+        "a larger reserve_mib in hardware.catalogue, or run with --rehearse",
+        mib(driver_bytes), machine->info.name, mib(reserve_bytes));
+    if (arena_bytes + driver_bytes > settings->capacity_bytes)
+        return false;
+    notify("qlrun", "warning: %s", error->message);
+    return true;
+}
+
+static bool check_host(const Job *job, Error *error) {
+    Machine host = {0};
+    int64_t used_bytes = 0, free_bytes = 0;
+    bool ok = machine_open(&host, false, error) &&
+              succeeded(host.backend->measure(host.device, &used_bytes, &free_bytes), error);
+    machine_close(&host);
+    int64_t needed_bytes = job->settings.host_bytes;
+    return ok && (needed_bytes <= used_bytes + free_bytes ||
+                  FAIL(error,
+                       "the plan needs %.0f MiB of host memory, and %.0f MiB are free; free some, or compile "
+                       "with a lower hardware.%s",
+                       mib(needed_bytes), mib(used_bytes + free_bytes),
+                       job->settings.gpu ? "host_memory" : "memory"));
+}
+
+static bool check_gpu_memory(const Job *job, const Machine *machine, bool rehearsing, Error *error) {
+    int64_t used_bytes, free_bytes;
+    if (!succeeded(machine->backend->measure(machine->device, &used_bytes, &free_bytes), error))
+        return false;
+    int64_t needed_bytes =
+        MAX(job->settings.total_bytes, used_bytes + job->plan.program.arena_bytes[SPACE_DEVICE]);
+    if (needed_bytes > used_bytes + free_bytes)
+        return FAIL(
+            error,
+            "the plan needs %.0f MiB on the %s, and %.0f MiB are free; stop what else is using it, or "
+            "compile with a lower hardware.memory",
+            mib(needed_bytes), machine->info.name, mib(used_bytes + free_bytes));
+    return rehearsing || check_reserve(job, machine, used_bytes, error);
+}
+
+ExitStatus preflight_machine(const Job *job, const Machine *machine, bool rehearsing, Error *error) {
+    int least = job->settings.least_capability;
+    if (machine->info.capability < least) {
+        error_set(error, "the plan needs compute capability %d.%d, which the %s lacks; run it on a newer GPU",
+                  least / 10, least % 10, machine->info.name);
+        return EXIT_FAILED;
+    }
+    bool fits =
+        (!job->settings.gpu || check_gpu_memory(job, machine, rehearsing, error)) && check_host(job, error);
+    return fits ? EXIT_DONE : EXIT_DOES_NOT_FIT;
+}
+
+// A new checkpoint is complete before the oldest goes, and those of an earlier start are on the disk already.
+static int64_t checkpoints_to_come(const Settings *settings, int64_t step) {
+    int64_t most = step > 0 ? settings->keep : settings->keep + 1;
+    bool by_steps = settings->save_every_steps > 0 && settings->save_every_s == 0;
+    return by_steps ? MIN(most, 1 + (settings->steps - step) / settings->save_every_steps) : most;
+}
+
+static int64_t bytes_to_write(const Job *job, int64_t step) {
+    const Program *program = &job->plan.program;
+    int64_t checkpoints = MIN(checkpoints_to_come(&job->settings, step), job->settings.steps - step - 1);
+    double bytes = (double)(job->settings.steps - step) * METRICS_LINE_BYTES;
+    FOR_EACH (binding, program->bindings) {
+        View view = binding->view;
+        int64_t copies = *binding->file ? checkpoints + (strcmp(binding->file, OPTIMIZER_FILE) != 0) : 0;
+        bytes += (double)copies *
+                 (double)(view.rows * view.columns * dtype_bytes(program->buffers.items[view.buffer].dtype));
+    }
+    return (int64_t)MIN(bytes, 0x1p62);
+}
+
+bool preflight_disk(const Job *job, int64_t step, Error *error) {
+    char *folder = path_absolute(job->output);
+    while (!folder_exists(folder)) {
+        char *parent = path_folder(folder);
+        free(folder);
+        folder = parent;
+    }
+    struct statvfs disk;
+    bool known = statvfs(folder, &disk) == 0 && disk.f_blocks > 0;
+    free(folder);
+    int64_t needed_bytes = bytes_to_write(job, step),
+            free_bytes = known ? (int64_t)(disk.f_bavail * disk.f_frsize) : 0;
+    return !known || needed_bytes <= free_bytes ||
+           FAIL(error,
+                "%s: the run will write up to %.1f MiB, and its disk has %.1f MiB free; free some, name "
+                "another "
+                "folder with --output, or compile with a lower train.keep",
+                job->output, mib(needed_bytes), mib(free_bytes));
+}

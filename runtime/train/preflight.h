@@ -1,0 +1,15 @@
+// The checks that run before any weight is read. Each failure says what to do about it.
+#ifndef QLC_TRAIN_PREFLIGHT_H
+#define QLC_TRAIN_PREFLIGHT_H
+
+#include "runtime/exec/machine.h"
+#include "runtime/train/job.h"
+
+// That the open device can run the plan, that its driver stays within the reserve, and that the device and
+// the host have the memory. A rehearsal may be on another kind of GPU, so its reserve is not checked.
+ExitStatus preflight_machine(const Job *job, const Machine *machine, bool rehearsing, Error *error);
+
+// That the output's disk has room for what a run from `step` on will write.
+bool preflight_disk(const Job *job, int64_t step, Error *error);
+
+#endif
