@@ -53,9 +53,8 @@ local function diff(options, first, second)
   end
   local a, b = open_both(first, second, options.set)
   local difference = compare(a, b, options["learning-only"])
-  ---@type fun(difference: table, learning_only?: boolean): string
-  local render = options.json and wording.json or options.markdown and wording.markdown or wording.text
-  system.print(render(difference, options["learning-only"]))
+  local word = options.markdown and wording.markdown or wording.text
+  system.print(options.json and wording.json(difference) or word(difference, options["learning-only"]))
   local written, cause = io.stdout:flush()
   if not written then
     problem.raise("standard output", "%s", cause)

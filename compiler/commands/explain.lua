@@ -1,4 +1,5 @@
 local json = require "native.json"
+local page_of = require "review.page"
 local planner = require "planner"
 local problem = require "frontend.problem"
 local report = require "planner.report"
@@ -8,10 +9,18 @@ local system = require "native.system"
 return {
   summary = "show a job's memory, the choices made for it and its predicted speed",
   operands = { "RECIPE_OR_PLAN" },
-  flags = { { name = "--json", help = "write it as JSON" } },
+  flags = {
+    { name = "--json", help = "write it as JSON" },
+    { name = "--html", help = "write it as a self-contained page, with a picture of the memory over time" },
+  },
   run = function(options, path)
-    local manifest = planner.inspect(path, options.set)
-    system.print(options.json and json.encode(manifest.summary, true) .. "\n" or report.explain(manifest))
+    if options.json and options.html then
+      error(problem.new("--json and --html exclude each other", problem.USAGE))
+    end
+    local manifest, graph = planner.inspect(path, options.set)
+    system.print(options.json and json.encode(manifest.summary, true) .. "\n"
+      or options.html and page_of(path:match "[^/]*$", manifest, graph)
+      or report.explain(manifest))
     return not manifest.summary.fits and problem.DOES_NOT_FIT or nil
   end,
 }

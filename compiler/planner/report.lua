@@ -207,10 +207,16 @@ end
 
 ---@param manifest table
 ---@return string
-function report.explain(manifest)
+function report.headline(manifest)
   local unsupported = manifest.device.unsupported
-  return ("The job %s%s.\n%s"):format(report.verdict(manifest.summary), unsupported and ", but " .. unsupported or "",
-    as_text(report.sections(manifest)))
+  local caveat = unsupported and ", but " .. unsupported or ""
+  return ("The job %s%s."):format(report.verdict(manifest.summary), caveat)
+end
+
+---@param manifest table
+---@return string
+function report.explain(manifest)
+  return report.headline(manifest) .. "\n" .. as_text(report.sections(manifest))
 end
 
 return report

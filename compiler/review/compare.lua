@@ -26,8 +26,8 @@ local FIGURES = {
   model = { "parameters.total", "parameters.trainable", "steps" },
   data = { "warmup_steps", "data.examples", "data.tokens", "data.trained_tokens", "data.eval_examples" },
   execution = {
-    "device", "fits", "total_bytes", "capacity_bytes", "host_bytes", "predicted_tokens_per_s",
-    "predicted_seconds",
+    "device", "fits", "total_bytes", "capacity_bytes", "host_bytes", "host_capacity_bytes",
+    "predicted_tokens_per_s", "predicted_seconds",
   },
 }
 

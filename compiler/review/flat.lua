@@ -4,14 +4,14 @@ local json = require "native.json"
 local flat = {}
 
 ---@param value any
----@param key? string
+---@param key string "" at the top
 ---@param values table<string, any>
 local function collect(value, key, values)
   if type(value) ~= "table" or (value[1] ~= nil and type(value[1]) ~= "table") then
-    values[assert(key)] = value
+    values[key] = value
     return
   end
-  local prefix = key and key .. "." or ""
+  local prefix = key == "" and "" or key .. "."
   for index, item in ipairs(value) do
     collect(item, prefix .. tostring(type(item) == "table" and item.name or index), values)
   end
@@ -25,7 +25,7 @@ end
 ---@return table<string, any>
 function flat.of(nested)
   local values = {}
-  collect(nested, nil, values)
+  collect(nested, "", values)
   return values
 end
 

@@ -41,32 +41,51 @@ local function resolve_adapter(values, adapter)
 end
 
 ---@param plan Reviewed
----@param base string the folder that paths are to start from
----@param path string|string[] as the manifest has it
+---@param path string as the manifest has it
+---@return string
+local function place_of(plan, path)
+  return files.absolute(files.join(files.folder(plan.path), path))
+end
+
+---Follows no link inside the recipe's folder, since a plan that was copied elsewhere cannot.
+---@param plan Reviewed
+---@param path string as the manifest has it
+---@return string
+local function from_recipe(plan, path)
+  local home = plan.manifest.origin.folder
+  if home == "." or path:find "^/" then
+    return path
+  elseif path:sub(1, #home + 1) == home .. "/" then
+    return path:sub(#home + 2)
+  end
+  return files.relative(place_of(plan, path), place_of(plan, home))
+end
+
+---@param convert fun(plan: Reviewed, path: string): string
+---@param plan Reviewed
+---@param paths string|string[]
 ---@return string|string[]
-local function rebased(plan, base, path)
-  if type(path) == "string" then
-    local kept = base ~= "/" and path:find "^/"
-    return kept and path or files.relative(files.join(files.folder(plan.path), path), base)
+local function converted(convert, plan, paths)
+  if type(paths) == "string" then
+    return convert(plan, paths)
   end
-  local paths = {}
-  for index, item in ipairs(path) do
-    paths[index] = rebased(plan, base, item)
+  local results = {}
+  for index, path in ipairs(paths) do
+    results[index] = convert(plan, path)
   end
-  return paths
+  return results
 end
 
 ---@param plan Reviewed
 ---@return table<string, any> values with paths as the recipe's folder sees them
----@return table<string, any> places the paths alone, as the root folder sees them
+---@return table<string, any> places the paths alone, in full
 local function values_of(plan)
   local manifest, values, places = plan.manifest, {}, {}
-  local home = files.join(files.folder(plan.path), manifest.origin.folder)
   for key, value in pairs(flat.of(manifest.recipe)) do
     local name = RENAMED[key] or key:gsub("%.kind$", "")
     values[name] = value
     if manifests.PATH_KEYS[key:match "[^.]*$"] then
-      values[name], places[name] = rebased(plan, home, value), rebased(plan, "/", value)
+      values[name], places[name] = converted(from_recipe, plan, value), converted(place_of, plan, value)
     end
   end
   for _, key in ipairs(SPANS) do

@@ -20,6 +20,7 @@ local LABELS = {
   ["data.examples"] = "examples", ["data.tokens"] = "tokens", ["data.trained_tokens"] = "trained tokens",
   ["data.eval_examples"] = "evaluation examples", warmup_steps = "warm-up steps",
   total_bytes = "memory", capacity_bytes = "memory available", host_bytes = "host memory",
+  host_capacity_bytes = "host memory available",
   predicted_tokens_per_s = "predicted tokens/s", predicted_seconds = "predicted time",
 }
 
@@ -46,7 +47,7 @@ end
 ---@return string
 local function show_effect(key, value)
   if value == json.null then
-    return key == "capacity_bytes" and "no limit" or "unknown"
+    return key:find "capacity" and "no limit" or "unknown"
   elseif key == "predicted_seconds" then
     return report.duration(value)
   elseif math.type(value) == "float" then

@@ -170,6 +170,9 @@ def test_another_model_folder_may_hold_other_weights(project):
 
 
 def test_where_a_plan_lies_changes_nothing(project, tmp_path):
+    (project.folder / "model").rename(tmp_path / "store")
+    (project.folder / "model").symlink_to(tmp_path / "store")
+    project.qlc("compile", "recipe.lua")
     project.qlc("compile", "recipe.lua", "-o", "a/b/plan.bin")
     shutil.copytree(project.folder, tmp_path / "copy")
     shutil.copy(project.folder / "a/b/plan.bin", tmp_path / "loose")
