@@ -5,7 +5,7 @@ local digests = {}
 
 ---@param layers integer[] ascending, from 0
 ---@return string such as "0-11, 14", or "none"
-local function ranges(layers)
+function digests.ranges(layers)
   local parts, first = {}, 1
   for index, layer in ipairs(layers) do
     if layers[index + 1] ~= layer + 1 then
@@ -50,8 +50,9 @@ function digests.of(job, ladder, rung)
     precision = job.device.precision, fuse = job.recipe.settings.execution.fuse,
     micro_batch_tokens = shape.capacity.tokens, micro_batches = shape.micro_batches,
     head_rows = shape.head_rows, mlp_rows = shape.mlp_rows, host_embeddings = on_host,
-    recomputed_layers = ranges(layers.recompute), offloaded_layers = ranges(layers.offload),
-    streamed_layers = ranges(layers.stream_weights),
+    recomputed_layers = digests.ranges(layers.recompute),
+    offloaded_layers = digests.ranges(layers.offload),
+    streamed_layers = digests.ranges(layers.stream_weights),
   }
   return { choices = choices, costs = costs }
 end

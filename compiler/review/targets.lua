@@ -1,4 +1,6 @@
 -- The modules that an adapter gained or lost, with repeated layers folded.
+local ranges = require("planner.digest").ranges
+
 local targets = {}
 
 ---@param layers integer[] rising
@@ -18,15 +20,7 @@ local function name_layers(layers)
   if is_strided(layers) then
     return ("layers %d, %d, ..., %d"):format(layers[1], layers[2], layers[#layers])
   end
-  local runs, first = {}, nil
-  for index, layer in ipairs(layers) do
-    first = first or layer
-    if layers[index + 1] ~= layer + 1 then
-      runs[#runs + 1] = first == layer and tostring(layer) or ("%d-%d"):format(first, layer)
-      first = nil
-    end
-  end
-  return (#layers == 1 and "layer " or "layers ") .. table.concat(runs, ", ")
+  return (#layers == 1 and "layer " or "layers ") .. ranges(layers)
 end
 
 ---A table whose missing entries become empty lists, and a list of its keys in the order of their first use.
@@ -50,12 +44,12 @@ function targets.fold(modules)
     local layer, name = module:match "%.(%d+)%.(.*)$"
     table.insert(layer and layers_of[name] or lines, tonumber(layer) or module)
   end
-  local names_in, ranges = grouping()
+  local names_in, sets = grouping()
   for _, name in ipairs(names) do
     table.insert(names_in[name_layers(layers_of[name])], name)
   end
-  for _, range in ipairs(ranges) do
-    lines[#lines + 1] = range .. ": " .. table.concat(names_in[range], ", ")
+  for _, set in ipairs(sets) do
+    lines[#lines + 1] = set .. ": " .. table.concat(names_in[set], ", ")
   end
   return lines
 end

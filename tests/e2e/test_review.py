@@ -18,6 +18,7 @@ return recipe {
   data = dataset { "rows.jsonl" },
   train = { global_batch = 4, optimizer = adamw { lr = 1e-3 } },
   hardware = gpus { "H100" },
+  execution = { offload = false, stream_weights = false }, -- a shorter search
 }
 """
 
@@ -60,6 +61,12 @@ def project(tmp_path):
     return Review(tmp_path / "project")
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """For tests that change no file."""
+    return Review(tmp_path_factory.mktemp("shared"))
+
+
 def rows_of(text):
     return [" ".join(line.split()) for line in text.splitlines()]
 
@@ -88,8 +95,8 @@ def rows_of(text):
         ),
     ],
 )
-def test_a_change_gets_its_verdict_in_a_few_lines(project, setting, verdict, row):
-    rows = rows_of(project.diff(setting))
+def test_a_change_gets_its_verdict_in_a_few_lines(shared, setting, verdict, row):
+    rows = rows_of(shared.diff(setting))
     assert rows[0] == verdict and row in rows and len(rows) <= 25
 
 
@@ -139,6 +146,7 @@ def test_comments_key_order_and_written_defaults_change_nothing(project):
         """-- A comment.
         return recipe { hardware = gpus "H100", data = "rows.jsonl", model = "./model",
           adapters = { lora { alpha = 32.0, dropout = 0.0 } },
+          execution = { stream_weights = false, offload = false },
           train = { optimizer = adamw { weight_decay = 0.0, lr = 0.001 }, clip = 1.0, global_batch = 4 } }""",
     )
     for first in ("recipe.lua", "plan.bin"):
@@ -193,23 +201,23 @@ def test_targets_are_folded_over_layers():
     ]
 
 
-def test_learning_only_ignores_the_rest(project):
+def test_learning_only_ignores_the_rest(shared):
     rest, flags = ("hardware.gpu=A100", "output=x"), ["--learning-only"]
-    assert project.diff(*rest, flags=flags, status=0) == "Nothing changed in what is learned.\n"
-    rows = rows_of(project.diff(*rest, "train.seed=3", flags=flags))
+    assert shared.diff(*rest, flags=flags, status=0) == "Nothing changed in what is learned.\n"
+    rows = rows_of(shared.diff(*rest, "train.seed=3", flags=flags))
     assert rows == [LEARNING, "", "Learning", "train.seed 0 -> 3"]
 
 
-def test_users_text_stays_text(project):
+def test_users_text_stays_text(shared):
     setting = "output=a|b `` <img> @all\n# \x1b[2J"
-    assert project.diff(setting, flags=["--markdown"]).splitlines() == [
+    assert shared.diff(setting, flags=["--markdown"]).splitlines() == [
         f"**{NEITHER}**",
         "",
         "| Other settings | Before | After |",
         "|---|---|---|",
         '| `output` | `"out/recipe"` | ``` "a\\|b `` <img> @all\\n# \\u001b[2J" ``` |',
     ]
-    assert len(project.diff(setting).splitlines()) == 4
+    assert len(shared.diff(setting).splitlines()) == 4
 
 
 def test_a_long_value_is_cut_to_where_it_differs(project):
