@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.numpy import load_file
 from support import reference
 from support.programs import BUILD, qlc
 from support.reference import Reference, Training, distance, show_and_assert_match
-from support.tiny_model import Project, Result, make_rows
+from support.tiny_model import Project, Result, first_step, make_rows
 
 ON_CPU = os.environ.get("QLC_TEST_ON_CPU") == "1"
 HAS_GPU = torch.cuda.is_available() and (BUILD / "qlc-cuda.so").exists()
@@ -20,13 +19,11 @@ pytestmark = pytest.mark.skipif(not (HAS_GPU or ON_CPU), reason="needs a GPU and
 
 HERE = "hardware=cpu" if ON_CPU else "hardware=local"
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-FEW_THREADS = {"OMP_NUM_THREADS": "1"}
 EXIT_RESUMABLE = 75
 torch.set_num_threads(min(4, torch.get_num_threads()))  # a container can show more cores than it has
 
 EXACT = Training(weight_decay=0.1, warmup=3)
 BRIEF = Training(steps=6)
-UNCLIPPED = Training(steps=2, clip=0)
 FP32 = (HERE, "precision=fp32", *EXACT.settings())
 BF16 = (HERE, "precision=bf16", *BRIEF.settings(), "execution.micro_batch_tokens=700")
 
@@ -45,8 +42,8 @@ PROJECTS = {
 def trained(project, name, *settings, stop_after=None):
     project.compile(*settings, name=name)
     if stop_after:
-        project.run("--stop-after", stop_after, name=name, status=EXIT_RESUMABLE, env=FEW_THREADS)
-    project.run(name=name, env=FEW_THREADS)
+        project.run("--stop-after", stop_after, name=name, status=EXIT_RESUMABLE)
+    project.run(name=name)
     return Result(project.folder / "out" / name)
 
 
@@ -55,12 +52,7 @@ def resumed(project, name, *settings):
 
 
 def first_gradient(project, name, *settings):
-    """After one step without clipping, AdamW's mean is the gradient times 1 - beta1."""
-    project.compile(*settings, *UNCLIPPED.settings(), name=name)
-    project.run("--stop-after", 1, name=name, status=EXIT_RESUMABLE, env=FEW_THREADS)
-    state = load_file(project.folder / "out" / name / "checkpoints/step-1/optimizer.safetensors")
-    stems = {key: key.removeprefix("base_model.model.").removesuffix(".weight") for key in project.start}
-    return {key: state[f"adapter/{stem}.mean"] / (1 - UNCLIPPED.betas[0]) for key, stem in stems.items()}
+    return first_step(project, *settings, "train.clip=0", name=name)[1]
 
 
 def sanitized(project, name, *settings):
@@ -104,7 +96,8 @@ def projects(tmp_path_factory):
 @pytest.fixture(scope="module")
 def outcome(projects):
     """Runs are mostly start-up, so they overlap. A failure is raised in the tests that ask for that run."""
-    with ThreadPoolExecutor(8) as pool:
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(8) as pool:
+        patch.setenv("OMP_NUM_THREADS", "1")
         futures = {
             (project, name): pool.submit(action, projects[project], name, *settings)
             for (project, name), (action, *settings) in RUNS.items()
@@ -125,7 +118,7 @@ def test_fp32_matches_peft(projects, outcome):
 
 @pytest.mark.parametrize("name", ["head 128", "head 64"])
 def test_the_bf16_gradient_is_about_as_close_to_fp32_as_pefts(projects, outcome, name):
-    project, rows = projects[name], WIDE_ROWS[: UNCLIPPED.global_batch]
+    project, rows = projects[name], WIDE_ROWS[: BRIEF.global_batch]
     exact = reference.gradient(peft_model(project), rows)
     rounded = peft_model(project, torch.bfloat16).to("cpu" if ON_CPU else "cuda")
     theirs = distance(reference.gradient(rounded, rows), exact)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.numpy import load_file
+from support.examples import IGNORED
 from support.programs import run
 from support.tiny_model import assert_runs_match, flatten
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, get_scheduler
 
-IGNORED = -100
 # Each value of a recipe's `quant`, with the file in which nf4_tool leaves the weights decoded.
 DOUBLE_NF4, SINGLE_NF4, UNQUANTIZED = "nf4 {}", "nf4 { double_quant = false }", '"none"'
 DECODED_FILES = {DOUBLE_NF4: "decoded_twice", SINGLE_NF4: "decoded"}
