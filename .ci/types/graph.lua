@@ -26,6 +26,8 @@
 ---@field backward_s number
 ---@field weight_bytes number that could be streamed
 ---@field saved SavedValue[]
+---@field restored_token_bytes? number that the backward pass writes again, and that could be saved too
+---@field restore_s? number
 
 ---@class Prices
 ---@field layers LayerPrices[]

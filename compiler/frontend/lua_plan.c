@@ -62,6 +62,7 @@ static Choices read_choices(json_object *settings) {
         .mlp_rows = json_integer(settings, "mlp_rows", INT64_MAX),
         .recomputed = read_indices(settings, "recomputed"),
         .offloaded = read_indices(settings, "offloaded"),
+        .keeping_inputs = read_indices(settings, "keeping_inputs"),
         .streamed = read_indices(settings, "streamed"),
         .host_embeddings = json_flag(settings, "host_embeddings", false),
         .gpu = json_flag(settings, "gpu", false),
@@ -120,6 +121,7 @@ static int lower(lua_State *lua) {
     bool ok = lower_step(copy, &choices, inspection, &error);
     free(choices.recomputed.items);
     free(choices.offloaded.items);
+    free(choices.keeping_inputs.items);
     free(choices.streamed.items);
     push_bytes(lua, dumps);
     return ok ? 2 : host_raise(lua, &error);
@@ -158,8 +160,7 @@ static int price(lua_State *lua) {
         .speeds = {.flops_per_s = {[WORK_MATMUL] = number_field(lua, 3, "flops_per_s"),
                                    [WORK_ATTENTION] = number_field(lua, 3, "attention_flops_per_s")},
                    .bytes_per_s = number_field(lua, 3, "bytes_per_s"),
-                   .launch_s = number_field(lua, 3, "launch_s"),
-                   .processors = (int)number_field(lua, 3, "processors")},
+                   .launch_s = number_field(lua, 3, "launch_s")},
     };
     graph_read_counts(lua, 2, conditions.counts);
     json_object *prices = price_step(graph_check(lua, 1), &conditions);

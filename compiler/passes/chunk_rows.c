@@ -24,6 +24,12 @@ static bool is_internal(const Pass *pass, Run run, View view) {
            is_within(uses_reads(pass->uses, view), run);
 }
 
+// It serves the rest of the layer too, so the first chunk alone runs it.
+static bool is_shared_cast(const Pass *pass, Run run, const Instruction *instruction) {
+    return instruction->op == OP_copy && !graph_is_temporary(pass->graph, instruction->copy.x) &&
+           !is_internal(pass, run, instruction->copy.out);
+}
+
 // A run gains only if it holds an activation's input: that is where a layer is widest.
 static bool is_worth_splitting(const Pass *pass, Run run) {
     bool gains = false;
@@ -34,7 +40,7 @@ static bool is_worth_splitting(const Pass *pass, Run run) {
         FOR_EACH_OPERAND (view, role, instruction) {
             bool internal = is_internal(pass, run, *view);
             if (role->written && view->count != COUNT_TOKENS && graph_is_temporary(pass->graph, *view) &&
-                !internal)
+                !internal && !is_shared_cast(pass, run, instruction))
                 return false;
             gains |= activates && internal;
         }
@@ -61,6 +67,8 @@ static void split(Pass *pass, Run run, int32_t *copies) {
     int64_t tokens = graph->program.capacity[COUNT_TOKENS], step = pass->choices->mlp_rows;
     for (int64_t first = 0; first < tokens; first += step) {
         for (const Instruction *original = run.first; original < run.end; original++) {
+            if (first > 0 && is_shared_cast(pass, run, original))
+                continue;
             Instruction clone = *original;
             FOR_EACH_OPERAND (view, role, &clone)
                 *view = chunk_of(pass, run, *view, first, MIN(step, tokens - first), copies);

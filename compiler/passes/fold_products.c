@@ -113,25 +113,40 @@ static void stage_adapter(Graph *graph, const Term *term, Blocks blocks, Extent 
          .row = blocks.outputs_are_rows ? 0 : skipped, .column = blocks.outputs_are_rows ? skipped : 0);
 }
 
+// The A matrices under one weight lie end to end already, so one copy stages them all.
+static bool stage_adapters_at_once(Graph *graph, const Sum *sum, View block) {
+    View stored[MAX_PARTS];
+    size_t count = sum->term_count - sum->frozen_count;
+    int64_t rows = 0;
+    for (size_t i = 0; i < count; i++) {
+        stored[i] = sum->terms[sum->frozen_count + i].weight.stored;
+        rows += stored[i].rows;
+    }
+    if (count < 2 || rows != block.rows || !join_is_possible(graph, stored, count, BY_ROWS))
+        return false;
+    EMIT(graph, pad, .x = join(graph, stored, count, BY_ROWS), .out = block);
+    return true;
+}
+
 // Fills all the blocks of one output. Its adapters' inputs start at *adapter_first, which moves past them.
 static void stage_weights(Graph *graph, const Sum *sum, Blocks blocks, Extent outputs, int64_t inputs,
                           int64_t *adapter_first) {
+    const Term *term = sum->terms, *last = &sum->terms[sum->term_count - 1];
     int64_t filled = 0;
     graph_follow(graph, sum->root);
-    for (size_t i = 0; i < sum->term_count; i++) {
-        const Term *term = &sum->terms[i];
-        int64_t width = term->product->a.columns, end = filled + width;
-        if (i < sum->frozen_count) {
-            stage_frozen(graph, term, block_at(blocks, outputs, (Extent){filled, width}));
-        } else {
-            end = i + 1 == sum->term_count ? inputs : *adapter_first + width;
-            stage_adapter(graph, term, blocks, outputs, (Extent){filled, end - filled}, *adapter_first);
-            *adapter_first += width;
-        }
+    for (; term < sum->terms + sum->frozen_count; filled += term++->product->a.columns)
+        stage_frozen(graph, term, block_at(blocks, outputs, (Extent){filled, term->product->a.columns}));
+    View rest = block_at(blocks, outputs, (Extent){filled, inputs - filled});
+    if (term > last && filled < inputs)
+        EMIT(graph, fill, .out = rest);
+    if (!blocks.outputs_are_rows && stage_adapters_at_once(graph, sum, rest))
+        return;
+    for (; term <= last; term++) {
+        int64_t width = term->product->a.columns, end = term == last ? inputs : *adapter_first + width;
+        stage_adapter(graph, term, blocks, outputs, (Extent){filled, end - filled}, *adapter_first);
+        *adapter_first += width;
         filled = end;
     }
-    if (filled < inputs)
-        EMIT(graph, fill, .out = block_at(blocks, outputs, (Extent){filled, inputs - filled}));
 }
 
 static View add_up_others(Graph *graph, const Sum *sum) {

@@ -17,6 +17,7 @@ typedef struct {
     int flags;
 } Stage;
 
+// clang-format off
 static const Stage DERIVING[] = {
     PASS(quantize, UNORDERED),
     PASS(adapt, UNORDERED),
@@ -35,12 +36,14 @@ static const Stage DERIVING[] = {
     PASS(turn_in_place, FUSION),
     PASS(narrow_saved, FUSION),
     PASS(coalesce, FUSION),
+    PASS(share_casts, FUSION),
     PASS(compact, 0),
     {0},
 };
 
 static const Stage LOWERING[] = {
     PASS(resize, 0),
+    PASS(keep_inputs, 0),
     PASS(chunk_head, 0),
     PASS(recompute, UNORDERED),
     PASS(chunk_rows, 0),
@@ -51,6 +54,7 @@ static const Stage LOWERING[] = {
     PASS(place, 0),
     {0},
 };
+// clang-format on
 
 static void add_routines(Program *program, bool evaluate) {
     static const Call CALLS[] = {

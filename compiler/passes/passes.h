@@ -29,11 +29,19 @@ typedef struct {
 
 typedef LIST(int32_t) Indices;
 
+static inline bool indices_hold(const Indices *indices, int32_t wanted) {
+    FOR_EACH (index, *indices)
+        if (*index == wanted)
+            return true;
+    return false;
+}
+
 // How it runs. These change results by rounding at most.
 typedef struct {
     int64_t capacity[COUNT_KINDS];
     int64_t head_rows, mlp_rows;   // of a chunk
     Indices recomputed, offloaded; // buffers of the derived graph; the backward pass finds the others kept
+    Indices keeping_inputs;        // layers that save what restore_inputs would write again
     Indices streamed;              // layers whose weights stay on the host
     bool host_embeddings;
     bool gpu;
@@ -64,9 +72,9 @@ typedef void PassFunction(Pass *pass);
 
 PassFunction quantize, adapt, add_evaluation, differentiate, add_update;
 PassFunction flatten_trained, fuse_gates, fuse_scaling, fuse_dropout, fuse_norms, restore_inputs,
-    fold_products, stack_products, fuse_ropes, turn_in_place, narrow_saved;
-PassFunction resize, chunk_head, recompute, chunk_rows, coalesce, use_host_memory, reuse_inputs, add_scratch,
-    place;
+    fold_products, stack_products, fuse_ropes, turn_in_place, narrow_saved, coalesce, share_casts;
+PassFunction resize, keep_inputs, chunk_head, recompute, chunk_rows, use_host_memory, reuse_inputs,
+    add_scratch, place;
 PassFunction schedule, compact;
 
 // Emits a copy of `original` at the site, its temporaries renamed through `copies`: a table by buffer, in
@@ -84,6 +92,9 @@ typedef struct {
 
 Weight weight_of(const Graph *graph, View operand);
 int weight_compare(Weight a, Weight b); // frozen before adapters, and each in the model's order
+
+// The optional output through which a backward instruction writes a forward value again, or NULL.
+View *restored_by(Instruction *instruction);
 
 // How the backward pass depends on a temporary of the forward pass.
 bool is_read_backward(const Graph *graph, View value);

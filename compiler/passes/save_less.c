@@ -1,4 +1,4 @@
-// Two passes that cut down what the forward pass leaves for the backward pass.
+// Passes that settle what the forward pass leaves for the backward pass.
 #include "compiler/passes/passes.h"
 
 static bool is_weight_gradient(const Instruction *instruction) {
@@ -27,21 +27,41 @@ static const Instruction *forward_reader(const Pass *pass, View value, Op op) {
     return NULL;
 }
 
+View *restored_by(Instruction *instruction) {
+    return instruction->op == OP_gated_backward     ? &instruction->gated_backward.out
+           : instruction->op == OP_rmsnorm_backward ? &instruction->rmsnorm_backward.out
+                                                    : NULL;
+}
+
+// The result of the forward instruction that this one is the gradient of, or an absent view.
+static View forward_result(const Pass *pass, const Instruction *gradient) {
+    if (gradient->op == OP_gated_backward) {
+        const Instruction *gated = forward_reader(pass, gradient->gated_backward.gate, OP_gated);
+        return gated && views_equal(gated->gated.up, gradient->gated_backward.up) ? gated->gated.out
+                                                                                  : (View){0};
+    }
+    const Instruction *norm = forward_reader(pass, gradient->rmsnorm_backward.weight, OP_rmsnorm);
+    return norm && views_equal(norm->rmsnorm.x, gradient->rmsnorm_backward.x) ? norm->rmsnorm.out : (View){0};
+}
+
 // An adapter's input that came from a norm or a gate is not saved: their gradients have all they need to
 // write it again, for the price of one store.
 void restore_inputs(Pass *pass) {
+    FOR_EACH (instruction, pass->graph->program.instructions)
+        if (restored_by(instruction))
+            restore(pass, forward_result(pass, instruction), restored_by(instruction));
+}
+
+// Where the planner found memory to spare, the input is saved after all, and that store is spared.
+void keep_inputs(Pass *pass) {
     FOR_EACH (instruction, pass->graph->program.instructions) {
-        if (instruction->op == OP_gated_backward) {
-            gated_backward_fields *op = &instruction->gated_backward;
-            const Instruction *gated = forward_reader(pass, op->gate, OP_gated);
-            if (gated && views_equal(gated->gated.up, op->up))
-                restore(pass, gated->gated.out, &op->out);
-        } else if (instruction->op == OP_rmsnorm_backward) {
-            rmsnorm_backward_fields *op = &instruction->rmsnorm_backward;
-            const Instruction *norm = forward_reader(pass, op->weight, OP_rmsnorm);
-            if (norm && views_equal(norm->rmsnorm.x, op->x))
-                restore(pass, norm->rmsnorm.out, &op->out);
-        }
+        View *restored = restored_by(instruction);
+        if (!restored || !restored->buffer ||
+            !indices_hold(&pass->choices->keeping_inputs, instruction->layer))
+            continue;
+        FOR_EACH (read, uses_reads(pass->uses, *restored))
+            *read->view = forward_result(pass, instruction);
+        *restored = (View){0};
     }
 }
 

@@ -5,7 +5,6 @@
 ---@field name string
 ---@field driver_name? string a Lua pattern for what the driver calls it
 ---@field capability integer
----@field processors integer
 ---@field memory_mib integer what CUDA can use
 ---@field tflops number the data sheet's: dense, 16 bits, with fp32 sums
 ---@field fp32_tflops number
@@ -14,28 +13,28 @@
 ---@field reserve_mib integer for the context, the libraries and the kernels' code
 ---@field measured? boolean
 
-local CAUTIOUS_RESERVE_MIB = 896
+local CAUTIOUS_RESERVE_MIB = 768
 
 local FIELDS = {
-  "name", "driver_name", "capability", "processors", "memory_mib", "tflops", "fp32_tflops", "gb_per_s",
+  "name", "driver_name", "capability", "memory_mib", "tflops", "fp32_tflops", "gb_per_s",
   "link_gb_per_s",
 }
 
 local ROWS = {
-  { "T4",        "T4$",        75,  40,  14900,  65,  8.1,  320,  6 },
-  { "V100-16GB", "V100.*16GB", 70,  80,  16140,  112, 14,   900,  11 },
-  { "V100-32GB", "V100.*32GB", 70,  80,  32490,  112, 14,   900,  11 },
-  { "A10",       "A10$",       86,  72,  22480,  125, 31,   600,  12 },
-  { "L4",        "L4$",        89,  58,  22470,  121, 30,   300,  12 },
-  { "L40S",      "L40S$",      89,  142, 45370,  362, 91,   864,  22 },
-  { "A6000",     "RTX A6000$", 86,  84,  48530,  155, 39,   768,  22 },
-  { "A100-40GB", "A100.*40GB", 80,  108, 40320,  312, 19.5, 1555, 22 },
-  { "A100-80GB", "A100.*80GB", 80,  108, 81030,  312, 19.5, 1935, 22 },
-  { "H100",      "H100 80GB",  90,  132, 80990,  989, 67,   3350, 39, measured = true, reserve_mib = 768 },
-  { "H200",      "H200$",      90,  132, 143070, 989, 67,   4800, 39 },
-  { "RTX 3090",  "RTX 3090$",  86,  82,  24120,  71,  35.6, 936,  22 },
-  { "RTX 4090",  "RTX 4090$",  89,  128, 24080,  165, 82.6, 1008, 22 },
-  { "RTX 5090",  "RTX 5090$",  120, 170, 32100,  209, 104,  1792, 39 },
+  { "T4",        "T4$",        75,  14900,  65,  8.1,  320,  6 },
+  { "V100-16GB", "V100.*16GB", 70,  16140,  112, 14,   900,  11 },
+  { "V100-32GB", "V100.*32GB", 70,  32490,  112, 14,   900,  11 },
+  { "A10",       "A10$",       86,  22480,  125, 31,   600,  12 },
+  { "L4",        "L4$",        89,  22470,  121, 30,   300,  12 },
+  { "L40S",      "L40S$",      89,  45370,  362, 91,   864,  22 },
+  { "A6000",     "RTX A6000$", 86,  48530,  155, 39,   768,  22 },
+  { "A100-40GB", "A100.*40GB", 80,  40320,  312, 19.5, 1555, 22 },
+  { "A100-80GB", "A100.*80GB", 80,  81030,  312, 19.5, 1935, 22 },
+  { "H100",      "H100 80GB",  90,  80990,  989, 67,   3350, 40, measured = true, reserve_mib = 600 },
+  { "H200",      "H200$",      90,  143070, 989, 67,   4800, 40 },
+  { "RTX 3090",  "RTX 3090$",  86,  24120,  71,  35.6, 936,  22 },
+  { "RTX 4090",  "RTX 4090$",  89,  24080,  165, 82.6, 1008, 22 },
+  { "RTX 5090",  "RTX 5090$",  120, 32100,  209, 104,  1792, 40 },
 }
 
 ---@type CatalogueEntry[]

@@ -1,12 +1,43 @@
+// The constants are fits to the H100's profiles of a dozen jobs, from 135M to 8B parameters and from 128 to
+// 16,384 tokens an example. They describe the kernels, so other devices keep them and change only the rates.
 #include "compiler/planner/cost.h"
 
 #include <math.h>
+
+// A product's fixed cost, and attention's, in launches of a plain kernel.
+static const double LAUNCHES[WORK_KINDS] = {[WORK_MATMUL] = 2.2, [WORK_ATTENTION] = 4.5, [WORK_OTHER] = 1.1};
+static const double PRODUCT_BANDWIDTH_SHARE = 0.89; // narrow products stream less well than plain kernels
+static const double MASK_BYTES = 1.3;     // drawing one element's mask takes as long as moving these
+static const double WASTED_KEYS = 250;    // a query, in the tiles on the diagonal
+static const double SOFTMAX_COLUMNS = 55; // a score's softmax takes as long as this much more head
+static const double RATED_HEAD_SIZE = 128;
+
+static double masked_elements(Op op, const Arguments *args) {
+    const Tensor *wide = op == OP_dropout_matmul      ? &args->dropout_matmul.x
+                         : op == OP_dropout_matmul_dw ? &args->dropout_matmul_dw.x
+                         : op == OP_dropout_matmul_dx ? &args->dropout_matmul_dx.dx
+                                                      : NULL;
+    const Numbers *sites =
+        wide ? op_attributes(op, (Arguments *)args)[op_attribute_named(op, "sites")].numbers : NULL;
+    return wide ? (double)wide->rows * (double)wide->columns * (double)sites->count : 0;
+}
+
+static double softmax_overhead(Op op, const Arguments *args) {
+    double head_size =
+        (double)(op == OP_attention ? args->attention.head_size : args->attention_backward.head_size);
+    return (1 + SOFTMAX_COLUMNS / head_size) / (1 + SOFTMAX_COLUMNS / RATED_HEAD_SIZE);
+}
 
 double cost_seconds(const Program *program, const Instruction *instruction, const Conditions *conditions) {
     const Speeds *speeds = &conditions->speeds;
     Arguments args;
     instruction_bind(program, instruction, conditions->counts, NULL, &args);
-    Work work = op_work(instruction->op, &args, conditions->keys_per_query);
+    Work work = op_work(instruction->op, &args, conditions->keys_per_query + WASTED_KEYS);
+    if (work.kind == WORK_MATMUL)
+        work.bytes =
+            work.bytes / PRODUCT_BANDWIDTH_SHARE + MASK_BYTES * masked_elements(instruction->op, &args);
+    else if (work.kind == WORK_ATTENTION)
+        work.flops *= softmax_overhead(instruction->op, &args);
     double arithmetic_s = work.flops > 0 ? work.flops / speeds->flops_per_s[work.kind] : 0;
-    return speeds->launch_s + fmax(arithmetic_s, work.bytes / speeds->bytes_per_s);
+    return LAUNCHES[work.kind] * speeds->launch_s + fmax(arithmetic_s, work.bytes / speeds->bytes_per_s);
 }

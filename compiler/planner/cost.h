@@ -10,7 +10,6 @@
 typedef struct {
     double flops_per_s[WORK_KINDS];
     double bytes_per_s, launch_s;
-    int processors; // that share a product's tiles; 0 where that does not matter
 } Speeds;
 
 typedef struct {

@@ -13,8 +13,8 @@ local MAX_LOCAL_CPU_PARAMETERS = 1000000000
 local AMPERE, HOPPER = 80, 90
 
 -- What the H100 sustains, as a share of its data sheet. Other cards run the portable attention kernels.
-local MATMUL_SHARE, BANDWIDTH_SHARE = 0.70, 0.80
-local ATTENTION_SHARES = { hopper = 0.40, portable = 0.25, fp32 = 0.05 }
+local MATMUL_SHARE, BANDWIDTH_SHARE = 0.725, 0.92
+local ATTENTION_SHARES = { hopper = 0.51, portable = 0.27, fp32 = 0.05 }
 
 ---@class Device
 ---@field backend "cuda"|"cpu"
@@ -26,7 +26,6 @@ local ATTENTION_SHARES = { hopper = 0.40, portable = 0.25, fp32 = 0.05 }
 ---@field capacity_bytes? integer absent when there is no limit
 ---@field host_capacity_bytes? integer
 ---@field reserve_bytes integer what the process takes beside its arena
----@field processors integer
 ---@field flops_per_s number
 ---@field attention_flops_per_s number
 ---@field bytes_per_s number
@@ -50,7 +49,7 @@ local function find_entry(entries, name)
   end
 end
 
-local WHOLE_FIELDS = { "capability", "processors", "memory_mib", "reserve_mib" }
+local WHOLE_FIELDS = { "capability", "memory_mib", "reserve_mib" }
 local RATE_FIELDS = { "tflops", "fp32_tflops", "gb_per_s", "link_gb_per_s" }
 
 ---An entry named like one of ours need give only what differs.
@@ -107,7 +106,7 @@ function hardware.local_entry(gpu)
   -- The slowest that Ampere and later come in: 512 16-bit operations a processor a cycle, at 1.5 GHz.
   local tflops = gpu.processors * 512 * 1.5e-3
   return {
-    name = gpu.name, capability = gpu.capability, processors = gpu.processors, memory_mib = gpu.memory_bytes // MIB,
+    name = gpu.name, capability = gpu.capability, memory_mib = gpu.memory_bytes // MIB,
     tflops = tflops, fp32_tflops = tflops / 4, gb_per_s = gpu.bytes_per_s / 1e9, link_gb_per_s = 11,
     reserve_mib = catalogue.CAUTIOUS_RESERVE_MIB,
   }
@@ -132,12 +131,11 @@ local function gpu_device(recipe, entry, host_capacity_bytes)
     capacity_bytes = math.min(entry.memory_mib * MIB, recipe.settings.hardware.memory or math.maxinteger),
     host_capacity_bytes = host_capacity_bytes,
     reserve_bytes = entry.reserve_mib * MIB,
-    processors = entry.processors,
     flops_per_s = flops * MATMUL_SHARE,
     attention_flops_per_s = flops * ATTENTION_SHARES[attention],
     bytes_per_s = entry.gb_per_s * 1e9 * BANDWIDTH_SHARE,
     link_bytes_per_s = entry.link_gb_per_s * 1e9,
-    launch_s = 2e-6,
+    launch_s = 2.6e-6,
   }
 end
 
@@ -153,12 +151,11 @@ local function cpu_device(recipe, capacity_bytes)
     precision = recipe.settings.precision == "bf16" and "bf16" or "fp32",
     capacity_bytes = capacity_bytes,
     reserve_bytes = 128 * MIB,
-    processors = 0,
     flops_per_s = 150e9,
     attention_flops_per_s = 60e9,
     bytes_per_s = 15e9,
     link_bytes_per_s = 10e9,
-    launch_s = 2e-6,
+    launch_s = 2.6e-6,
   }
 end
 

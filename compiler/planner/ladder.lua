@@ -4,9 +4,6 @@ local policies = require "planner.policies"
 
 local ladders = {}
 
--- Scattered rows come across the link at about this share of its rate, and nothing hides them.
-local LOOKUP_SHARE = 0.5
-
 ---@class Rung
 ---@field layer? integer from 1, with
 ---@field policy? Policy
@@ -110,7 +107,7 @@ end
 function ladders.build(job, graph, shape, host_bytes)
   local device, pins = job.device, job.recipe.settings.execution
   local prices, uses_host = price_in_chunks(graph, shape, device), device.backend == "cuda"
-  local lookup_s = shape.load.tokens * prices.embedding_token_bytes / (LOOKUP_SHARE * device.link_bytes_per_s)
+  local lookup_s = shape.load.tokens * prices.embedding_token_bytes / device.link_bytes_per_s
   local ladder = { shape = shape, prices = prices, first = {}, thriftiest = {}, lookup_s = lookup_s }
   local pinned = prices.embedding_bytes > 0 and pins.host_embeddings == true
   local movable = prices.embedding_bytes > 0 and pins.host_embeddings == nil and uses_host

@@ -11,6 +11,7 @@ local NEGLIGIBLE = 1 / 64
 ---@class Policy
 ---@field fates Fate[] by saved value
 ---@field streamed boolean
+---@field keeps_inputs? boolean
 ---@field kept_bytes number of activations, at capacity
 ---@field offloaded_bytes number
 ---@field resident_bytes number activations and weights
@@ -114,6 +115,22 @@ local function price(layer, split, streamed, terms)
   }
 end
 
+---With memory to spare, a layer also saves the inputs that its backward pass would write again.
+---@param layer LayerPrices
+---@param fastest Policy
+---@param terms Terms
+---@return Policy?
+local function keeping_inputs(layer, fastest, terms)
+  if not layer.restore_s or fastest.recompute_s > 0 or fastest.offloaded_bytes > 0 then
+    return nil
+  end
+  return setmetatable({
+    keeps_inputs = true,
+    resident_bytes = fastest.resident_bytes + layer.restored_token_bytes * terms.capacity_tokens,
+    seconds = fastest.seconds - layer.restore_s,
+  }, { __index = fastest })
+end
+
 ---@param candidates Policy[]
 ---@param score fun(policy: Policy): number?, number? the first decides and the second breaks ties; nil is no
 ---@return Policy?
@@ -141,10 +158,10 @@ function policies.of(layer, terms)
     end
   end
   local candidates = #within_host > 0 and within_host or all
-  local frontier = {}
   local current = lowest(candidates, function(policy)
     return policy.seconds, policy.resident_bytes
   end)
+  local frontier = { keeping_inputs(layer, current --[[@as Policy]], terms) }
   while current do
     local last = current
     frontier[#frontier + 1] = last

@@ -7,6 +7,7 @@
 
 typedef struct {
     const Graph *graph;
+    const Conditions *conditions;
     const double *seconds; // by instruction
     int32_t *visited;      // by buffer: the saved buffer whose recomputation last counted it
 } Pricer;
@@ -93,8 +94,19 @@ static bool touches_logits(const Instruction *instruction) {
     return false;
 }
 
-static void price_time(const Pricer *pricer, const Instruction *instruction, double seconds,
-                       json_object *prices) {
+static void price_restoring(const Pricer *pricer, Instruction *instruction, json_object *layer) {
+    const View *restored = restored_by(instruction);
+    if (!restored || !restored->buffer)
+        return;
+    double token_bytes =
+        (double)(restored->columns * dtype_bytes(graph_buffer(pricer->graph, *restored)->dtype));
+    add_to(layer, "restored_token_bytes", token_bytes);
+    add_to(layer, "restore_s",
+           token_bytes * (double)pricer->conditions->counts[COUNT_TOKENS] /
+               pricer->conditions->speeds.bytes_per_s);
+}
+
+static void price_time(const Pricer *pricer, Instruction *instruction, double seconds, json_object *prices) {
     bool forward = instruction->block == BLOCK_FORWARD;
     if (!forward && instruction->block != BLOCK_BACKWARD) {
         add_to(prices, "update_s", seconds);
@@ -103,6 +115,8 @@ static void price_time(const Pricer *pricer, const Instruction *instruction, dou
         add_to(layer, forward ? "forward_s" : "backward_s", seconds);
         if (forward)
             price_saved(pricer, instruction, layer);
+        else
+            price_restoring(pricer, instruction, layer);
     } else if (instruction->op != OP_scale_rows) { // chunk_head leaves next to nothing of that one
         add_to(prices, touches_logits(instruction) ? "head_s" : "other_s", seconds);
     }
@@ -111,7 +125,7 @@ static void price_time(const Pricer *pricer, const Instruction *instruction, dou
 json_object *price_step(const Graph *graph, const Conditions *conditions) {
     const Program *program = &graph->program;
     double *seconds = allocate(program->instructions.count, sizeof *seconds);
-    Pricer pricer = {graph, seconds, allocate(program->buffers.count, sizeof(int32_t))};
+    Pricer pricer = {graph, conditions, seconds, allocate(program->buffers.count, sizeof(int32_t))};
     json_object *prices = json_object_new_object();
     FOR_EACH (instruction, program->instructions)
         seconds[instruction - program->instructions.items] = cost_seconds(program, instruction, conditions);

@@ -22,6 +22,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field mlp_rows integer
 ---@field recomputed integer[] buffers
 ---@field offloaded integer[] buffers
+---@field keeping_inputs integer[] layers
 ---@field streamed integer[] layers
 ---@field host_embeddings boolean
 ---@field fuse boolean
@@ -79,9 +80,10 @@ end
 ---@return Choices
 local function choices_at(job, ladder, rung)
   local shape, fixed = ladder.shape, FIXED[job.device.backend]
-  local buffers, streamed = { keep = {}, offload = {}, recompute = {} }, {}
+  local buffers, streamed, keeping = { keep = {}, offload = {}, recompute = {} }, {}, {}
   for number, policy in ipairs(ladders.policies_at(ladder, rung)) do
     streamed[#streamed + 1] = policy.streamed and number - 1 or nil
+    keeping[#keeping + 1] = policy.keeps_inputs and number - 1 or nil
     for index, value in ipairs(ladder.prices.layers[number].saved) do
       local list = buffers[policy.fates[index]]
       table.move(value.buffers, 1, #value.buffers, #list + 1, list)
@@ -89,7 +91,7 @@ local function choices_at(job, ladder, rung)
   end
   return {
     capacity = shape.capacity, head_rows = shape.head_rows, mlp_rows = shape.mlp_rows,
-    recomputed = buffers.recompute, offloaded = buffers.offload, streamed = streamed,
+    recomputed = buffers.recompute, offloaded = buffers.offload, streamed = streamed, keeping_inputs = keeping,
     host_embeddings = ladder.rungs[rung].host_embeddings, fuse = job.recipe.settings.execution.fuse,
     gpu = job.device.backend == "cuda", staging_bytes = fixed.staging_bytes, workspace_bytes = fixed.workspace_bytes,
   }

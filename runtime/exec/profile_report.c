@@ -42,6 +42,13 @@ static void add_sample(Row *row, const Sample *sample, Rates rates) {
     row->bytes += sample->work.bytes;
 }
 
+// Its bytes cross the link once, and the device's rates do not bound it.
+static void add_transfer(Row *row, const Sample *sample) {
+    row->calls++;
+    row->seconds += sample->end_s - sample->start_s;
+    row->bytes += sample->work.bytes / 2;
+}
+
 static int slowest_first(const void *a, const void *b) {
     double left = ((const Row *)a)->seconds, right = ((const Row *)b)->seconds;
     return (left < right) - (left > right);
@@ -56,9 +63,14 @@ static void print_row(const Row *row, double total_s, FILE *stream) {
 
 void profile_print(const Profile *profile, Rates rates, FILE *stream) {
     LIST(Row) rows = {0};
-    Row kinds[WORK_KINDS] = {0}, total = {.label = "total"};
+    Row kinds[WORK_KINDS] = {0}, beside[STREAM_COUNT] = {0}, total = {.label = "total"};
     FOR_EACH (sample, profile->samples) {
         Row fresh = {0};
+        if (sample->instruction->stream != STREAM_COMPUTE) {
+            if (sample->instruction->op == OP_transfer)
+                add_transfer(&beside[sample->instruction->stream], sample);
+            continue;
+        }
         label_row(sample->instruction, &fresh);
         size_t index = 0;
         while (index < rows.count && strcmp(rows.items[index].label, fresh.label) != 0)
@@ -81,6 +93,12 @@ void profile_print(const Profile *profile, Rates rates, FILE *stream) {
         print_row(&kinds[kind], total.seconds, stream);
     }
     print_row(&total, total.seconds, stream);
+    for (Stream other = 0; other < STREAM_COUNT; other++) {
+        snprintf(beside[other].label, sizeof beside[other].label, "%s, beside the above",
+                 STREAM_NAMES[other]);
+        if (beside[other].calls)
+            print_row(&beside[other], total.seconds, stream);
+    }
     free(rows.items);
 }
 
