@@ -30,7 +30,7 @@ TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
 
-.PHONY: all programs demo test-programs test test-gpu oracle bench lint lint-types format clean
+.PHONY: all programs demo test-programs test test-gpu oracle bench bench-planner lint lint-types format clean
 all: programs $(MODULES)
 programs: $(PROGRAMS)
 test-programs: programs $(TEST_PROGRAMS)
@@ -108,6 +108,10 @@ oracle: test-programs setup-oracle
 # For part of it: make bench BENCH="fast long:qlc,unsloth"
 bench: all setup-bench
 	@QLC_BUILD=$(abspath $(BUILD)) PYTHONPATH=tests .venv/bench/bin/python -m bench $(BENCH)
+
+# For part of it, or on the CPU: make bench-planner SWEEP="'7B-*'", or SWEEP=--cpu
+bench-planner: all setup-bench
+	@QLC_BUILD=$(abspath $(BUILD)) PYTHONPATH=tests .venv/bench/bin/python -m bench.planner_sweep $(SWEEP)
 
 C_FILES := $(call sources,compiler runtime kernels tests,*.c)
 FORMATTED := $(C_FILES) $(foreach kind,h cu cuh,$(call sources,compiler runtime kernels tests,*.$(kind)))

@@ -22,6 +22,9 @@ class Card:
             "driver": pynvml.nvmlSystemGetDriverVersion(),
         }
 
+    def used_bytes(self):
+        return pynvml.nvmlDeviceGetMemoryInfo(self.handle).used
+
     def bytes_by_process(self):
         processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)
         return {process.pid: process.usedGpuMemory for process in processes}
