@@ -1,5 +1,6 @@
 """Collects the C and Lua unit tests beside the Python ones, and prints the closing count."""
 
+import os
 import subprocess
 import tempfile
 
@@ -7,6 +8,9 @@ import pytest
 from support.programs import BUILD, ROOT
 
 EXIT_SKIPPED = 77
+
+# Threads that spin between tiny ops make a test a hundred times slower on a busy machine.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 class NativeCase(pytest.Item):
