@@ -90,11 +90,12 @@ function peft.read(folder, linears)
   local config = configs.read(files.join(folder, "adapter_config.json"))
   config:require_default(PLAIN_LORA)
   local rank, dropout = config:size("r", 8), config:number("lora_dropout", 0)
+  local alpha = config:get "lora_alpha" or 8 -- a negative `scale` gives a negative one
   local modules, hash = saved_modules(files.join(folder, "adapter_model.safetensors"), rank, linears)
   warn_of_idle_targets(config, modules)
   return {
     rank = rank,
-    alpha = config:number("lora_alpha", 8),
+    alpha = type(alpha) == "number" and alpha or config:refuse("lora_alpha", "a number"),
     dropout = dropout < 1 and dropout or config:refuse("lora_dropout", "a rate below 1"),
     rslora = config:flag("use_rslora", false),
     modules = modules,

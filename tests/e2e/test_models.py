@@ -87,6 +87,8 @@ def test_a_config_that_we_cannot_honour_is_refused_by_its_key(project, change):
 def test_weights_of_another_model_are_refused(project, change, parts):
     project.compile()
     write_model(project.folder / "model", **change)
+    assert_one_message(project.run(status=1), "model/config.json", "has changed")
+    (project.folder / "model/config.json").unlink()
     assert_one_message(project.run(status=1), "model", *parts)
     assert not (project.folder / "out").exists()
 
@@ -132,12 +134,13 @@ def test_fetching_a_recipe_is_enough_to_work_offline(project, hub, tmp_path):
     project.run(env=cache)
 
 
-def test_our_adapter_continues_where_it_ended(project):
+@pytest.mark.parametrize("scale", [0.5, -0.5])
+def test_our_adapter_continues_where_it_ended(project, scale):
     targets = '{ "v_proj", "layers[1].mlp.up_proj" }'
-    fresh = "adapters={ lora { rank = 3, alpha = 5, scale = 0.5, targets = " + targets + " } }"
+    fresh = f"adapters={{ lora {{ rank = 3, alpha = 5, scale = {scale}, targets = {targets} }} }}"
     first = project.train(fresh, "data.eval=rows.jsonl", name="first")
     config = json.loads((first.folder / "adapter/adapter_config.json").read_text())
-    assert (config["r"], config["lora_alpha"]) == (3, 2.5)
+    assert (config["r"], config["lora_alpha"]) == (3, 5 * scale)
     assert sorted(config["target_modules"]) == ["model.layers.1.mlp.up_proj", "v_proj"]
     second = project.train("adapters.adapter.from=out/first/adapter", "data.eval=rows.jsonl", name="second")
     assert second.evaluations[0]["eval_loss"] == first.evaluations[-1]["eval_loss"]
