@@ -156,6 +156,8 @@ char *path_folder(const char *path) {
 char *path_join(const char *folder, const char *path) {
     if (path[0] == '/' || !folder[0] || strcmp(folder, ".") == 0)
         return text_copy(path);
+    if (strcmp(path, ".") == 0)
+        return text_copy(folder);
     return text_format("%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/", path);
 }
 

@@ -14,6 +14,12 @@ TEST(relative_paths_need_not_exist) {
     check_relative(".", "plans", "..");
 }
 
+TEST(joining_a_dot_adds_nothing) {
+    char *joined = path_join("build/demo", ".");
+    CHECK(strcmp(joined, "build/demo") == 0);
+    free(joined);
+}
+
 TEST(a_discarded_draft_leaves_the_old_file) {
     Error error;
     Draft draft;
