@@ -92,8 +92,6 @@ static bool parse_options(int argc, char **argv, Options *options, Error *error)
 }
 
 static ExitStatus start(Engine *engine, Job *job, const Options *options, Error *error) {
-    if (!job_open_inputs(job, &options->locations, error))
-        return EXIT_FAILED;
     ExitStatus status = engine_start(engine, job, options->rehearse, error);
     if (status == EXIT_DONE && job->settings.random_weights)
         notify(PROGRAM, "the weights are random: this run rehearses the job, and its adapter is of no use");
@@ -105,7 +103,8 @@ static ExitStatus train(Engine *engine, Job *job, Output *output, const Options 
         return EXIT_DONE;
     if (output->step >= options->stop_after)
         return EXIT_RESUMABLE;
-    if (!preflight_disk(job, output->step, error))
+    if (!preflight_disk(job, output->step, error) || !job_open_inputs(job, &options->locations, error) ||
+        !output_check_inputs(output, error))
         return EXIT_FAILED;
     ExitStatus status = start(engine, job, options, error);
     if (status != EXIT_DONE)
@@ -134,14 +133,14 @@ static ExitStatus train_in_output(Engine *engine, Job *job, const Options *optio
 static ExitStatus run(Engine *engine, Job *job, const Options *options, Error *error) {
     if (!job_open(job, &options->locations, error))
         return EXIT_FAILED;
+    if (!options->check && !options->profile)
+        return train_in_output(engine, job, options, error);
+    if (!job_open_inputs(job, &options->locations, error))
+        return EXIT_FAILED;
     if (options->check) {
-        if (!job_open_inputs(job, &options->locations, error))
-            return EXIT_FAILED;
         notify(PROGRAM, "%s and its files are sound", options->locations.plan);
         return EXIT_DONE;
     }
-    if (!options->profile)
-        return train_in_output(engine, job, options, error);
     ExitStatus status = start(engine, job, options, error);
     return status == EXIT_DONE && !profiling_run(engine, error) ? EXIT_FAILED : status;
 }

@@ -19,7 +19,8 @@ void sources_close(Sources *sources);
 // The tensor that a load reads, or NULL and what is wrong.
 const StoredTensor *sources_find(const Sources *sources, const load_fields *load, Error *error);
 
-// Finds every load's tensor, so that a missing one shows before anything is allocated.
-bool sources_check(const Sources *sources, const Program *program, Error *error);
+// Finds every load's tensor, so that a missing one shows before anything is allocated. `identity` is a hash
+// of some values of each, which neither the files' layout nor the order of the loads changes.
+bool sources_check(const Sources *sources, const Program *program, uint64_t *identity, Error *error);
 
 #endif

@@ -122,7 +122,8 @@ static bool open_adapters(Job *job, const Locations *locations, Error *error) {
 bool job_open_inputs(Job *job, const Locations *locations, Error *error) {
     return open_tokens(job, locations, error) &&
            (job->settings.random_weights || open_model(job, locations, error)) &&
-           open_adapters(job, locations, error) && sources_check(&job->sources, &job->plan.program, error);
+           open_adapters(job, locations, error) &&
+           sources_check(&job->sources, &job->plan.program, &job->weights_identity, error);
 }
 
 void job_close(Job *job) {

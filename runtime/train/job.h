@@ -18,6 +18,7 @@ typedef struct {
     Settings settings;
     Tokens *tokens;
     Sources sources;
+    uint64_t weights_identity; // as sources_check gives it
     char *output;
 } Job;
 

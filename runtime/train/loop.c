@@ -6,6 +6,7 @@
 
 #include "runtime/base/clock.h"
 #include "runtime/train/log.h"
+#include "runtime/train/snapshot.h"
 
 static volatile sig_atomic_t asked_to_stop;
 
@@ -19,8 +20,11 @@ static void stop_gently_on_signals(void) {
     struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGUSR1, &action, NULL);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) // under nohup, the run goes on
+        sigaction(SIGHUP, &action, NULL);
     action.sa_flags |= SA_RESETHAND;
     sigaction(SIGINT, &action, NULL);
+    signal(SIGPIPE, SIG_IGN); // Ctrl-C also ends the tee that reads our progress, before we have saved
 }
 
 static bool is_multiple(int64_t step, int64_t interval) {
@@ -30,8 +34,7 @@ static bool is_multiple(int64_t step, int64_t interval) {
 static bool require_finite(const Metrics *metrics, Error *error) {
     for (int i = 0; i < metrics->count; i++)
         if (!isfinite(metrics->items[i].value))
-            return FAIL(error, "%s is %g, so the run stops with its checkpoints as they were; try a lower lr",
-                        metrics->items[i].name, metrics->items[i].value);
+            return FAIL(error, "%s is %g" DIVERGED, metrics->items[i].name, metrics->items[i].value);
     return true;
 }
 

@@ -52,6 +52,11 @@ static int64_t checkpoint_before(const Output *output, int64_t limit) {
     return latest;
 }
 
+static char *describe_weights(const Job *job) {
+    return job->settings.random_weights ? text_copy("random")
+                                        : text_format("%016" PRIx64, job->weights_identity);
+}
+
 // run.json and a checkpoint's state.json both say whose they are, and add one member of their own.
 static bool write_state(const Output *output, const char *path, const char *key, json_object *value,
                         Error *error) {
@@ -59,8 +64,9 @@ static bool write_state(const Output *output, const char *path, const char *key,
     json_object *state = json_object_new_object();
     json_object_object_add(state, "version", json_object_new_int(STATE_VERSION));
     json_object_object_add(state, "learning_fingerprint", json_object_new_string(settings->fingerprint));
-    if (settings->random_weights)
-        json_object_object_add(state, "weights", json_object_new_string("random"));
+    char *weights = describe_weights(output->job);
+    json_object_object_add(state, "weights", json_object_new_string(weights));
+    free(weights);
     json_object_object_add(state, key, value);
     char *text = text_format("%s\n", json_print(state, true));
     bool ok = file_write(path, text, strlen(text), error);
@@ -152,18 +158,32 @@ bool output_inspect(Output *output, const Job *job, bool restart, Error *error) 
     return ok;
 }
 
-static bool resume(const Output *output, Engine *engine, int64_t *metrics_bytes, Error *error) {
+static bool require_same_weights(const Output *output, json_object *state, Error *error) {
+    char *weights = describe_weights(output->job);
+    bool same = strcmp(json_text(state, "weights", ""), weights) == 0;
+    free(weights);
+    return same || FAIL(error,
+                        "%s: it was trained on other weights than the model's folder holds now; name the "
+                        "folder of those with --model, or discard the run with --restart",
+                        checkpoint_path(output, output->step).text);
+}
+
+bool output_check_inputs(Output *output, Error *error) {
+    if (!for_each_result(output, require_no_input, error))
+        return false;
+    if (output->step == 0)
+        return true;
     json_object *state = NULL;
-    Path state_path = inside(output, "checkpoints/step-%" PRId64 "/state.json", output->step);
-    bool ok = read_state(output, state_path.text, &state, error) &&
-              snapshot_read(engine, checkpoint_path(output, output->step).text, error);
-    *metrics_bytes = json_integer(state, "metrics_bytes", 0);
+    Path path = inside(output, "checkpoints/step-%" PRId64 "/state.json", output->step);
+    bool ok = read_state(output, path.text, &state, error) && require_same_weights(output, state, error);
+    output->metrics_bytes = json_integer(state, "metrics_bytes", 0);
     json_object_put(state);
     return ok;
 }
 
 // Lines past the checkpoint go, since their steps will run again.
-static bool open_metrics(Output *output, int64_t kept_bytes, Error *error) {
+static bool open_metrics(Output *output, Error *error) {
+    int64_t kept_bytes = output->metrics_bytes;
     Path path = inside(output, "metrics.jsonl");
     output->metrics = fopen(path.text, "a");
     bool ok = output->metrics &&
@@ -173,15 +193,13 @@ static bool open_metrics(Output *output, int64_t kept_bytes, Error *error) {
 }
 
 bool output_begin(Output *output, Engine *engine, Error *error) {
-    int64_t metrics_bytes = 0;
-    if (!for_each_result(output, require_no_input, error) || !folder_create(output->job->output, error) ||
-        !lock_folder(output, error))
+    if (!folder_create(output->job->output, error) || !lock_folder(output, error))
         return false;
     if (output->restart && !(tree_remove(inside(output, "run.json").text, error) &&
                              for_each_result(output, remove_result, error)))
         return false;
-    return (output->step == 0 || resume(output, engine, &metrics_bytes, error)) &&
-           write_run_state(output, false, error) && open_metrics(output, metrics_bytes, error);
+    return (output->step == 0 || snapshot_read(engine, checkpoint_path(output, output->step).text, error)) &&
+           write_run_state(output, false, error) && open_metrics(output, error);
 }
 
 static bool publish(const char *draft, const char *path, Error *error) {

@@ -11,11 +11,15 @@ typedef struct {
     int64_t step; // the last one done: at first that of the checkpoint to resume from, or 0
     int lock;     // a descriptor of the folder, or -1
     FILE *metrics;
+    int64_t metrics_bytes; // its length at the checkpoint to resume from
 } Output;
 
 // Looks without writing, and refuses a folder that holds other work unless `restart`.
 // The output is closed whatever this returns.
 bool output_inspect(Output *output, const Job *job, bool restart, Error *error);
+
+// Once the job's inputs are open: refuses to replace one of them, or to resume on other weights.
+bool output_check_inputs(Output *output, Error *error);
 
 // Takes the folder for this run: loads the checkpoint if there is one, and opens metrics.jsonl at its end.
 bool output_begin(Output *output, Engine *engine, Error *error);

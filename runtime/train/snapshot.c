@@ -1,5 +1,6 @@
 #include "runtime/train/snapshot.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "runtime/base/file.h"
@@ -9,8 +10,24 @@ static Tensor bound_tensor(const Engine *engine, const Binding *binding) {
     return view_bind(program, binding->view, program->capacity, engine->machine.arenas);
 }
 
-static void write_piece(void *stream, const void *piece, int64_t bytes) {
-    fwrite(piece, 1, bytes, stream);
+typedef struct {
+    FILE *stream;
+    bool holds_floats, finite;
+} TensorWriter;
+
+static void write_piece(void *context, const void *piece, int64_t bytes) {
+    TensorWriter *writer = context;
+    for (size_t i = 0; writer->holds_floats && i < bytes / sizeof(float); i++)
+        writer->finite &= isfinite(((const float *)piece)[i]) != 0;
+    fwrite(piece, 1, bytes, writer->stream);
+}
+
+// A step's loss and gradient norm come before its update, so only this check sees the newest one.
+static bool write_tensor(Engine *engine, const Binding *binding, FILE *stream, Error *error) {
+    Tensor tensor = bound_tensor(engine, binding);
+    TensorWriter writer = {stream, tensor.dtype == DTYPE_F32, .finite = true};
+    return machine_download(&engine->machine, STREAM_COMPUTE, tensor, write_piece, &writer, error) &&
+           (writer.finite || FAIL(error, "the last update left %s not finite" DIVERGED, binding->name));
 }
 
 static void write_header(const Engine *engine, const char *file, FILE *stream) {
@@ -38,8 +55,7 @@ static bool write_tensors(Engine *engine, const char *file, const char *path, Er
     bool ok = true;
     FOR_EACH (binding, engine->job->plan.program.bindings)
         if (ok && strcmp(binding->file, file) == 0)
-            ok = machine_download(&engine->machine, STREAM_COMPUTE, bound_tensor(engine, binding),
-                                  write_piece, draft.stream, error);
+            ok = write_tensor(engine, binding, draft.stream, error);
     ok = ok && draft_commit(&draft, error);
     draft_discard(&draft);
     return ok;

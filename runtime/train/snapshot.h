@@ -5,6 +5,9 @@
 
 #include "runtime/train/engine.h"
 
+// Ends every message about a value that is not finite. No such value is ever saved.
+#define DIVERGED ", so the run stops with its checkpoints as they were; try a lower lr"
+
 // Writes the PEFT folder of one trained adapter at `folder`.
 bool snapshot_write_adapter(Engine *engine, const char *name, const char *folder, Error *error);
 

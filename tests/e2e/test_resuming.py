@@ -10,7 +10,16 @@ from contextlib import contextmanager
 
 import pytest
 from support.programs import BUILD, assert_one_message
-from support.tiny_model import Project, Result, assert_runs_match, contents_of, make_rows
+from support.tiny_model import (
+    Project,
+    Result,
+    assert_runs_match,
+    contents_of,
+    make_rows,
+    make_weights,
+    save_tensors,
+    write_model,
+)
 
 JOB = ("train.steps=14", "data.shuffle=true", "data.holdout=3", "train.eval_every=4")
 TIMINGS = ("tokens_per_s", "device_bytes")
@@ -42,12 +51,14 @@ def count_lines(path):
 
 
 @contextmanager
-def running(project, more_lines):
+def running(project, more_lines, stderr=subprocess.DEVNULL, hangup=signal.SIG_DFL):
     """A qlrun that has just added so many lines to its metrics."""
     metrics, deadline = project.folder / "out/plan/metrics.jsonl", time.monotonic() + 60
     wanted = count_lines(metrics) + more_lines
     command = [BUILD / "qlrun", "plan.bin"]
-    with subprocess.Popen(command, cwd=project.folder, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, cwd=project.folder, stderr=stderr, preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup)
+    ) as process:
         try:
             while count_lines(metrics) < wanted:
                 assert process.poll() is None and time.monotonic() < deadline
@@ -81,13 +92,43 @@ def test_signals_lose_nothing(project, output):
     settings = (*JOB, "train.steps=150", "train.save_every=3")
     whole = project.train(*settings, name="whole")
     project.compile(*settings)
-    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGUSR1):
+    for number in (
+        signal.SIGKILL,
+        signal.SIGTERM,
+        signal.SIGKILL,
+        signal.SIGINT,
+        signal.SIGUSR1,
+        signal.SIGHUP,
+    ):
         with running(project, more_lines=5) as process:
             process.send_signal(number)
             assert process.wait() == (-number if number == signal.SIGKILL else 75)
         if number != signal.SIGKILL:
             assert (output / f"checkpoints/step-{history(output)[-1]['step']}").is_dir()
     project.run()
+    assert_same_run(output, whole)
+
+
+def test_a_run_under_nohup_outlives_its_terminal_and_its_reader(project, output):
+    project.compile(*JOB, "train.steps=100", "train.eval_every=1")
+    with running(project, more_lines=2, stderr=subprocess.PIPE, hangup=signal.SIG_IGN) as process:
+        process.stderr.close()
+        process.send_signal(signal.SIGHUP)
+        assert process.wait() == 0
+    assert len(Result(output).steps) == 100
+
+
+def test_other_weights_are_refused_and_the_same_in_other_shards_are_not(project, output):
+    whole = project.train(*JOB, name="whole")
+    project.compile(*JOB)
+    project.run("--stop-after", 3, status=75)
+    before, weights = contents_of(output), make_weights(project.config)
+    weights["model.layers.1.mlp.up_proj.weight"] *= 1.001
+    save_tensors(project.folder / "model/model.safetensors", weights)
+    assert_one_message(project.run(status=1), "checkpoints/step-3", "other weights", "--model", "--restart")
+    assert contents_of(output) == before
+    write_model(project.folder / "sharded", shards=3, **project.config)
+    project.run("--model", "sharded")
     assert_same_run(output, whole)
 
 
@@ -207,3 +248,10 @@ def test_a_run_that_diverges_stops_with_its_checkpoints(project, output):
     assert not (output / "adapter").exists()
     for line in (output / "metrics.jsonl").read_text().splitlines():
         assert None not in json.loads(line, parse_constant=pytest.fail).values()
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_update_that_is_not_finite_is_never_saved(project, output, steps):
+    project.compile("train.optimizer.lr=1e300", f"train.steps={steps}", "train.save_every=1")
+    assert_one_message(project.run(status=1), "lora_", "not finite", "lower lr")
+    assert sorted(contents_of(output)) == ["metrics.jsonl", "run.json"]
