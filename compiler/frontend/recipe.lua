@@ -49,7 +49,8 @@ function recipe.load(path, assignments)
     return places[key] ~= nil
   end
   return {
-    file = path, name = name, overrides = assignments or {}, settings = settings, where = where, given = given,
+    file = path, name = name, overrides = assignments or {},
+    settings = settings, where = where, given = given,
   }
 end
 

@@ -86,7 +86,8 @@ static void split(Pass *pass, Run run, int32_t *copies) {
 
 void chunk_rows(Pass *pass) {
     Program *program = &pass->graph->program;
-    if (pass->choices->mlp_rows >= program->capacity[COUNT_TOKENS])
+    pass->idle = pass->choices->mlp_rows >= program->capacity[COUNT_TOKENS];
+    if (pass->idle)
         return;
     int32_t *copies = allocate(program->buffers.count, sizeof *copies);
     Instruction *end = program->instructions.items + program->instructions.count;

@@ -15,7 +15,8 @@ void emit_clone(Graph *graph, const Instruction *original, int32_t *copies) {
 // The forward block again, without dropout.
 void add_evaluation(Pass *pass) {
     Graph *graph = pass->graph;
-    if (!pass->learning->evaluate)
+    pass->idle = !pass->learning->evaluate;
+    if (pass->idle)
         return;
     int32_t *copies = allocate(graph->program.buffers.count, sizeof *copies);
     FOR_EACH (instruction, graph->program.instructions) {

@@ -145,6 +145,7 @@ static void stream_layers(Mover *mover, const Indices *layers) {
 
 void use_host_memory(Pass *pass) {
     Mover mover = {pass->graph, pass->graph->program.instructions.items, 0};
+    pass->idle = !pass->choices->streamed.count && !pass->choices->offloaded.count;
     int32_t embeddings = pass->choices->host_embeddings ? lookup_table(pass->graph) : 0;
     if (embeddings) // the lookup reads its few rows across the link
         move_to_host(pass->graph, (View){.buffer = embeddings});

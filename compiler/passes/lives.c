@@ -29,7 +29,7 @@ Life *find_lives(const Program *program) {
     return lives;
 }
 
-void measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]) {
+int64_t measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]) {
     size_t moments = program->instructions.count + 2;
     int64_t(*changes)[USE_KINDS] = allocate(moments, sizeof *changes);
     Life *lives = find_lives(program);
@@ -52,4 +52,5 @@ void measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_
     }
     free(changes);
     free(lives);
+    return peak;
 }

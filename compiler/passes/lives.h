@@ -14,7 +14,7 @@ typedef struct {
 // stream uses lives on until the compute stream has waited for that use.
 Life *find_lives(const Program *program);
 
-// The most bytes that are live at once, by use: no placement can take less than their sum.
-void measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]);
+// The most bytes that are live at once, in all and by use: no placement can take less.
+int64_t measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]);
 
 #endif

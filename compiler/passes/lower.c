@@ -1,5 +1,6 @@
 // The compiler's pipeline.
 #include "compiler/graph/printer.h"
+#include "compiler/passes/lives.h"
 #include "compiler/passes/passes.h"
 #include "runtime/exec/verify.h"
 
@@ -25,6 +26,7 @@ static const Stage DERIVING[] = {
     PASS(differentiate, UNORDERED),
     PASS(add_update, 0),
     PASS(flatten_trained, FUSION),
+    PASS(coalesce, FUSION),
     PASS(fuse_gates, FUSION | UNORDERED),
     PASS(fuse_scaling, FUSION | UNORDERED),
     PASS(fuse_dropout, FUSION | UNORDERED),
@@ -50,6 +52,10 @@ static const Stage LOWERING[] = {
     PASS(use_host_memory, 0),
     PASS(reuse_inputs, 0),
     PASS(add_scratch, 0),
+    {0},
+};
+
+static const Stage PLACING[] = {
     PASS(compact, 0),
     PASS(place, 0),
     {0},
@@ -70,8 +76,10 @@ static void add_routines(Program *program, bool evaluate) {
 }
 
 static bool run_pass(Pass *pass, PassFunction *run) {
+    pass->idle = false;
     run(pass);
-    graph_commit(pass->graph);
+    if (!pass->idle)
+        graph_commit(pass->graph);
     return !pass->failed;
 }
 
@@ -87,7 +95,8 @@ static bool run_stages(Pass *pass, const Stage *stages, bool fuse, Inspection in
     for (const Stage *stage = stages; stage->run; stage++) {
         if ((stage->flags & FUSION) && !fuse)
             continue;
-        if (!run_pass(pass, stage->run) || ((stage->flags & UNORDERED) && !run_pass(pass, schedule)) ||
+        if (!run_pass(pass, stage->run) ||
+            ((stage->flags & UNORDERED) && !pass->idle && !run_pass(pass, schedule)) ||
             !(inspection.trial || verify_instructions(program, pass->error)))
             return FAIL_AT(pass->error, "pass %s", stage->name);
         dump(program, stage->name, inspection.dumps);
@@ -105,6 +114,10 @@ bool derive_step(Graph *graph, const Learning *learning, Inspection inspection, 
 
 bool lower_step(Graph *graph, const Choices *choices, Inspection inspection, Error *error) {
     Pass pass = {graph, &graph->uses, .choices = choices, .error = error};
-    return run_stages(&pass, LOWERING, false, inspection) &&
-           (inspection.trial || verify_placement(&graph->program, error) || FAIL_AT(error, "pass place"));
+    if (!run_stages(&pass, LOWERING, false, inspection))
+        return false;
+    for (Space space = 0; inspection.trial && space < SPACE_COUNT; space++)
+        graph->program.arena_bytes[space] = measure_peak(&graph->program, space, (int64_t[USE_KINDS]){0});
+    return inspection.trial || (run_stages(&pass, PLACING, false, inspection) &&
+                                (verify_placement(&graph->program, error) || FAIL_AT(error, "pass place")));
 }

@@ -52,6 +52,7 @@ static void remake(Recomputation *state, View value) {
 
 void recompute(Pass *pass) {
     Graph *graph = pass->graph;
+    pass->idle = !pass->choices->recomputed.count;
     Instruction *instructions = graph->program.instructions.items;
     size_t buffers = graph->program.buffers.count;
     bool *dropped = allocate(buffers, sizeof *dropped);

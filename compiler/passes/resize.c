@@ -5,6 +5,7 @@
 
 void resize(Pass *pass) {
     Program *program = &pass->graph->program;
+    pass->idle = true;
     memcpy(program->capacity, pass->choices->capacity, sizeof program->capacity);
     FOR_EACH (instruction, program->instructions)
         FOR_EACH_OPERAND (view, role, instruction) {

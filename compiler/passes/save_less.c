@@ -54,6 +54,7 @@ void restore_inputs(Pass *pass) {
 
 // Where the planner found memory to spare, the input is saved after all, and that store is spared.
 void keep_inputs(Pass *pass) {
+    pass->idle = !pass->choices->keeping_inputs.count;
     FOR_EACH (instruction, pass->graph->program.instructions) {
         View *restored = restored_by(instruction);
         if (!restored || !restored->buffer ||

@@ -40,10 +40,11 @@ local ROWS = {
 ---@type CatalogueEntry[]
 local entries = {}
 for index, row in ipairs(ROWS) do
-  entries[index] = { measured = row.measured, reserve_mib = row.reserve_mib or CAUTIOUS_RESERVE_MIB } --[[@as any]]
+  local entry = { measured = row.measured, reserve_mib = row.reserve_mib or CAUTIOUS_RESERVE_MIB }
   for column, field in ipairs(FIELDS) do
-    entries[index][field] = row[column]
+    entry[field] = row[column]
   end
+  entries[index] = entry
 end
 
 return { entries = entries, CAUTIOUS_RESERVE_MIB = CAUTIOUS_RESERVE_MIB }

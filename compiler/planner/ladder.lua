@@ -45,11 +45,11 @@ end
 ---@param layer LayerPrices
 ---@return string
 local function signature(layer)
-  local parts = { layer.forward_s, layer.backward_s, layer.weight_bytes }
+  local parts = { string.pack("ddd", layer.forward_s, layer.backward_s, layer.weight_bytes) }
   for _, value in ipairs(layer.saved) do
-    parts[#parts + 1] = value.token_bytes .. ":" .. (value.recompute_s or "")
+    parts[#parts + 1] = string.pack("dd", value.token_bytes, value.recompute_s or -1)
   end
-  return table.concat(parts, " ")
+  return table.concat(parts)
 end
 
 ---@class Move
@@ -77,7 +77,9 @@ local function layer_moves(ladder, prices, terms)
       local from, to = frontier[index - 1], frontier[index]
       local freed, seconds = from.resident_bytes - to.resident_bytes, to.seconds - from.seconds
       slope = math.max(slope, seconds / freed) -- rounding must not put a layer's moves out of order
-      moves[#moves + 1] = { layer = number, policy = to, freed = freed, seconds = seconds, slope = slope, order = #moves }
+      moves[#moves + 1] = {
+        layer = number, policy = to, freed = freed, seconds = seconds, slope = slope, order = #moves,
+      }
     end
   end
   return moves
@@ -119,7 +121,9 @@ function ladders.build(job, graph, shape, host_bytes)
   })
   if movable then
     local freed = prices.embedding_bytes
-    moves[#moves + 1] = { host_embeddings = true, freed = freed, seconds = lookup_s, slope = lookup_s / freed, order = -1 }
+    moves[#moves + 1] = {
+      host_embeddings = true, freed = freed, seconds = lookup_s, slope = lookup_s / freed, order = -1,
+    }
   end
   -- Among equals the lowest layer goes first: it has the longest wait for its backward pass.
   table.sort(moves, function(a, b)
@@ -129,7 +133,8 @@ function ladders.build(job, graph, shape, host_bytes)
   for index, move in ipairs(moves) do
     local below = rungs[index]
     rungs[index + 1] = {
-      layer = move.layer, policy = move.policy, host_embeddings = move.host_embeddings or below.host_embeddings,
+      layer = move.layer, policy = move.policy,
+      host_embeddings = move.host_embeddings or below.host_embeddings,
       bytes = below.bytes - move.freed, step_s = below.step_s + move.seconds * shape.micro_batches,
     }
   end

@@ -12,8 +12,7 @@ local NEGLIGIBLE = 1 / 64
 ---@field fates Fate[] by saved value
 ---@field streamed boolean
 ---@field keeps_inputs? boolean
----@field kept_bytes number of activations, at capacity
----@field offloaded_bytes number
+---@field offloaded_bytes number at capacity
 ---@field resident_bytes number activations and weights
 ---@field host_bytes number
 ---@field recompute_s number
@@ -70,20 +69,20 @@ local function splits_of(layer, terms)
     total = total + value.token_bytes
   end
   for index, value in ipairs(layer.saved) do
-    local extended, positions = {}, {}
+    local extended, positions, fates = {}, {}, fates_of(value, total, terms)
     for _, split in ipairs(splits) do
-      for _, fate in ipairs(fates_of(value, total, terms)) do
-        local next_split = {
-          fates = table.move(split.fates, 1, index - 1, 1, { [index] = fate }),
-          keep = split.keep + (fate == "keep" and value.token_bytes or 0),
-          offload = split.offload + (fate == "offload" and value.token_bytes or 0),
-          recompute_s = split.recompute_s + (fate == "recompute" and value.recompute_s or 0),
-        }
-        local key = next_split.keep .. " " .. next_split.offload
+      for _, fate in ipairs(fates) do
+        local keep = split.keep + (fate == "keep" and value.token_bytes or 0)
+        local offload = split.offload + (fate == "offload" and value.token_bytes or 0)
+        local recompute_s = split.recompute_s + (fate == "recompute" and value.recompute_s or 0)
+        local key = keep * (total + 1) + offload
         positions[key] = positions[key] or #extended + 1
         local rival = extended[positions[key]]
-        if not rival or next_split.recompute_s < rival.recompute_s then
-          extended[positions[key]] = next_split
+        if not rival or recompute_s < rival.recompute_s then
+          extended[positions[key]] = {
+            fates = table.move(split.fates, 1, index - 1, 1, { [index] = fate }),
+            keep = keep, offload = offload, recompute_s = recompute_s,
+          }
         end
       end
     end
@@ -94,24 +93,33 @@ end
 
 ---Going forward, weights come up while activations go down; going backward, both come up.
 ---@param layer LayerPrices
+---@param recompute_s number
+---@param activations_s number on the link, each way
+---@param weights_s number
+---@return number
+local function exposed_s(layer, recompute_s, activations_s, weights_s)
+  return math.max(0, activations_s - layer.forward_s, weights_s - layer.forward_s)
+    + math.max(0, activations_s + weights_s - layer.backward_s - recompute_s)
+    + 2 * INTERFERENCE * (activations_s + weights_s)
+end
+
+---@param layer LayerPrices
 ---@param split Split
 ---@param streamed boolean
 ---@param terms Terms
 ---@return Policy
 local function price(layer, split, streamed, terms)
-  local offloaded_bytes, weight_bytes = split.offload * terms.capacity_tokens, streamed and layer.weight_bytes or 0
-  local function exposed_s(activation_bytes)
-    local activations_s, weights_s = activation_bytes / terms.link_bytes_per_s, weight_bytes / terms.link_bytes_per_s
-    return math.max(0, activations_s - layer.forward_s, weights_s - layer.forward_s)
-      + math.max(0, activations_s + weights_s - layer.backward_s - split.recompute_s)
-      + 2 * INTERFERENCE * (activations_s + weights_s)
-  end
-  local transfers_s, kept_bytes = exposed_s(offloaded_bytes * terms.fill), split.keep * terms.capacity_tokens
+  local kept_bytes = split.keep * terms.capacity_tokens
+  local offloaded_bytes = split.offload * terms.capacity_tokens
+  local weight_bytes, link = streamed and layer.weight_bytes or 0, terms.link_bytes_per_s
+  local stream_s = exposed_s(layer, split.recompute_s, 0, weight_bytes / link)
+  local both_s = exposed_s(layer, split.recompute_s, offloaded_bytes * terms.fill / link, weight_bytes / link)
   return {
-    fates = split.fates, streamed = streamed, kept_bytes = kept_bytes, offloaded_bytes = offloaded_bytes,
-    resident_bytes = kept_bytes + layer.weight_bytes - weight_bytes, host_bytes = offloaded_bytes + weight_bytes,
-    recompute_s = split.recompute_s, stream_s = exposed_s(0), offload_s = transfers_s - exposed_s(0),
-    seconds = split.recompute_s + transfers_s,
+    fates = split.fates, streamed = streamed, offloaded_bytes = offloaded_bytes,
+    resident_bytes = kept_bytes + layer.weight_bytes - weight_bytes,
+    host_bytes = offloaded_bytes + weight_bytes,
+    recompute_s = split.recompute_s, stream_s = stream_s, offload_s = both_s - stream_s,
+    seconds = split.recompute_s + both_s,
   }
 end
 

@@ -12,6 +12,7 @@ local FIXED = {
   cuda = { staging_bytes = 64 * MIB, workspace_bytes = 32 * MIB },
   cpu = { staging_bytes = 8 * MIB },
 }
+local DTYPES = { bf16 = "bf16", fp16 = "f16", fp32 = "f32" }
 local CUDA_HOST_RESERVE_BYTES = 1024 * MIB
 local INDEX_BYTES = 64 -- an example, in the token file's index and the packer
 local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned memory
@@ -49,6 +50,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field job Job
 ---@field graph Graph derived
 ---@field shapes Shape[]
+---@field mode Inspection
 ---@field host_overhead_bytes integer
 ---@field dumps string
 
@@ -57,12 +59,14 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@return Search
 local function begin(job, mode)
   local settings, list = job.recipe.settings, shapes.list(job)
-  local compute = job.device.precision:gsub("^fp", "f")
+  local compute = DTYPES[job.device.precision]
   local graph = job.model:build(list[1].capacity, compute, settings.train.seed, settings.loss)
   local overhead = INDEX_BYTES * (job.data.train.examples + job.data.eval.examples)
     + (job.device.backend == "cuda" and CUDA_HOST_RESERVE_BYTES or 0)
   local dumps = graph:derive(jobs.learning(job), mode)
-  return { job = job, graph = graph, shapes = list, host_overhead_bytes = overhead, dumps = dumps }
+  return {
+    job = job, graph = graph, shapes = list, mode = mode, host_overhead_bytes = overhead, dumps = dumps,
+  }
 end
 
 ---@param state Search
@@ -91,9 +95,11 @@ local function choices_at(job, ladder, rung)
   end
   return {
     capacity = shape.capacity, head_rows = shape.head_rows, mlp_rows = shape.mlp_rows,
-    recomputed = buffers.recompute, offloaded = buffers.offload, streamed = streamed, keeping_inputs = keeping,
+    recomputed = buffers.recompute, offloaded = buffers.offload,
+    streamed = streamed, keeping_inputs = keeping,
     host_embeddings = ladder.rungs[rung].host_embeddings, fuse = job.recipe.settings.execution.fuse,
-    gpu = job.device.backend == "cuda", staging_bytes = fixed.staging_bytes, workspace_bytes = fixed.workspace_bytes,
+    gpu = job.device.backend == "cuda",
+    staging_bytes = fixed.staging_bytes, workspace_bytes = fixed.workspace_bytes,
   }
 end
 
@@ -107,15 +113,15 @@ local function lower(state, ladder, rung, mode)
   local graph, dumps = state.graph:lower(choices, mode)
   local arenas, peak = graph:memory()
   local host = arenas.pinned + state.host_overhead_bytes
-  local total = arenas.device + device.reserve_bytes + (choices.gpu and arenas.pinned // PAGE_TABLE_SHARE or host)
-  if mode == "trial" then
-    graph:release()
-  end
+  local for_the_host = choices.gpu and arenas.pinned // PAGE_TABLE_SHARE or host
+  local total = arenas.device + device.reserve_bytes + for_the_host
   return {
     choices = choices, graph = graph, arenas = arenas, peak = peak, dumps = state.dumps .. dumps,
     total_bytes = total, host_bytes = choices.gpu and host or total,
     fits = total <= (device.capacity_bytes or total) and host <= (device.host_capacity_bytes or host),
-    step_s = ladder.rungs[rung].step_s, step_tokens = ladder.shape.step_tokens,
+    digest = mode ~= "trial" and digests.of(state.job, ladder, rung) or nil,
+    step_s = ladder.rungs[rung].step_s,
+    step_tokens = ladder.shape.step_tokens,
   }
 end
 
@@ -147,25 +153,31 @@ local function fastest_of(climbs)
   return fastest
 end
 
+---A trial's lower bound rules most rungs out; one that survives it is placed and verified.
 ---@param state Search
----@param least Candidate the smallest
----@return Climb? at the fastest rung that fits
-local function find_fit(state, least)
+---@param climb Climb
+---@return Candidate
+local function attempt(state, climb)
+  local trial = lower(state, climb.ladder, climb.rung, "trial")
+  trial.graph:release()
+  return trial.fits and lower(state, climb.ladder, climb.rung, state.mode) or trial
+end
+
+---@param state Search
+---@return Candidate? fastest that fits
+local function find_fit(state)
   local device, climbs = state.job.device, {}
   local capacity = device.capacity_bytes or math.huge
-  if device.backend == "cuda" and least.total_bytes > capacity then
-    return nil
-  end
   for index, shape in ipairs(state.shapes) do
     climbs[index] = { ladder = ladder_for(state, shape), rung = 1 }
     climb_to(climbs[index], capacity - device.reserve_bytes)
   end
-  while true do
-    local climb = fastest_of(climbs)
-    local candidate = climb and lower(state, climb.ladder, climb.rung, "trial")
-    if not climb or candidate.fits then
-      return climb
+  for climb in fastest_of, climbs do
+    local candidate = attempt(state, climb)
+    if candidate.fits then
+      return candidate
     end
+    candidate.graph:release()
     local excess, bytes = candidate.total_bytes - capacity, climb.ladder.rungs[climb.rung].bytes
     climb.rung = climb.rung + 1
     climb_to(climb, bytes - excess)
@@ -173,18 +185,18 @@ local function find_fit(state, least)
 end
 
 ---@param state Search
----@return Climb
 ---@return Candidate
 local function smallest(state)
   local ladder = ladder_for(state, state.shapes[#state.shapes])
-  return { ladder = ladder, rung = #ladder.rungs }, lower(state, ladder, #ladder.rungs, "trial")
+  return lower(state, ladder, #ladder.rungs, state.mode)
 end
 
 ---@param job Job
----@return Candidate trial with the least device memory
+---@return Candidate least of device memory; its graph is released
 function search.smallest(job)
-  local state = begin(job, "trial")
-  local _, candidate = smallest(state)
+  local state = begin(job, "checked")
+  local candidate = smallest(state)
+  candidate.graph:release()
   state.graph:release()
   return candidate
 end
@@ -193,12 +205,11 @@ end
 ---@param with_dumps? boolean
 ---@return Candidate best or, if nothing fits, the smallest
 function search.run(job, with_dumps)
-  local mode = with_dumps and "dumped" or "checked"
-  local state = begin(job, mode)
-  local floor, least = smallest(state)
-  local climb = find_fit(state, least) or floor
-  local chosen = lower(state, climb.ladder, climb.rung, mode)
-  chosen.digest = digests.of(job, climb.ladder, climb.rung)
+  local state = begin(job, with_dumps and "dumped" or "checked")
+  local least = smallest(state)
+  -- On a CPU, what is pinned to the host counts too, so a faster plan can be the smaller one.
+  local hopeless = job.device.backend == "cuda" and least.total_bytes > job.device.capacity_bytes
+  local chosen = not hopeless and find_fit(state) or least
   least = chosen.total_bytes < least.total_bytes and chosen or least
   chosen.least = { total_bytes = least.total_bytes, host_bytes = least.host_bytes }
   return chosen

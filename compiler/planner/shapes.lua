@@ -70,7 +70,8 @@ local function unchunked(job, tokens, keys_per_query)
   local examples = step_examples / micro_batches
   return {
     capacity = { tokens = tokens, targets = tokens, segments = most_examples, examples = most_examples },
-    head_rows = tokens, mlp_rows = tokens, micro_batches = micro_batches, step_tokens = step_examples * length,
+    head_rows = tokens, mlp_rows = tokens,
+    micro_batches = micro_batches, step_tokens = step_examples * length,
     load = {
       tokens = math.ceil(examples * length), targets = math.ceil(examples * train.targets / train.examples),
       segments = math.ceil(examples), examples = math.ceil(examples), keys_per_query = keys_per_query,
@@ -98,7 +99,8 @@ function shapes.list(job)
       local shape = unchunked(job, tokens, pairs_seen / job.data.train.tokens)
       shape.head_rows = chunk_rows(tokens, pins.head_rows or chunking.head)
       -- Every chunk dequantizes the MLP's weights again, so the search stops at eight of them.
-      shape.mlp_rows = chunk_rows(tokens, pins.mlp_rows or chunking.mlp and math.max(chunking.mlp, tokens / 8))
+      local mlp_rows = chunking.mlp and math.max(chunking.mlp, math.ceil(tokens / 8))
+      shape.mlp_rows = chunk_rows(tokens, pins.mlp_rows or mlp_rows)
       local key = ("%d %d %d"):format(tokens, shape.head_rows, shape.mlp_rows)
       list[#list + 1], seen[key] = not seen[key] and shape or nil, true
     end
