@@ -7,25 +7,36 @@ BUILD ?= build
 CFLAGS ?= -O2 -g
 NVCC ?= $(or $(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 CUDA_TARGETS ?= -gencode=arch=compute_80,code=[sm_80,compute_80] -gencode=arch=compute_90a,code=sm_90a
+CUDA_MAJOR := $(if $(NVCC),$(shell $(NVCC) --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p'))
+ifneq ($(and $(NVCC),$(shell [ 0$(CUDA_MAJOR) -ge 12 ] || echo too old)),)
+$(info Building without GPU support: $(NVCC) is not from CUDA 12 or later. NVCC=PATH names another.)
+override NVCC :=
+endif
+OR_EXPLAIN_NVCC = || { echo "nvcc failed. 'make NVCC=' builds without GPU support, and NVCC=PATH names another." >&2; exit 1; }
 
 RUNTIME_PACKAGES := libzstd libxxhash json-c openblas
 COMPILER_PACKAGES := lua5.4 lua5.4-lpeg oniguruma libutf8proc libcurl
 WARNINGS := -Wall -Wextra -Werror
+# Our threads call OpenBLAS, so we name its OpenMP build: Debian prefers another wherever both are installed.
+OPENBLAS = /usr/lib/$(shell $(CC) -print-multiarch)/openblas-openmp
+PKG_CONFIG = PKG_CONFIG_PATH="$$PKG_CONFIG_PATH:$(OPENBLAS)/pkgconfig:.venv/lpeg" pkg-config
 # Deferred, because the set-up installs the packages after make has read this file.
-INCLUDES = -I. $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(RUNTIME_PACKAGES) $(COMPILER_PACKAGES)))
+INCLUDES = -I. $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --cflags $(RUNTIME_PACKAGES) $(COMPILER_PACKAGES)))
 LANGUAGE = -std=c17 -D_GNU_SOURCE -fopenmp $(INCLUDES)
-RUNTIME_LIBS = $(shell pkg-config --libs $(RUNTIME_PACKAGES)) -fopenmp -ldl -lm
-COMPILER_LIBS = $(shell pkg-config --libs $(COMPILER_PACKAGES)) $(RUNTIME_LIBS)
+RUNTIME_LIBS = $(shell $(PKG_CONFIG) --libs $(RUNTIME_PACKAGES)) -Wl,-rpath,$(OPENBLAS) -fopenmp -ldl -lm
+COMPILER_LIBS = $(shell $(PKG_CONFIG) --libs $(COMPILER_PACKAGES)) $(RUNTIME_LIBS)
 
 sources = $(sort $(shell find $(1) -name '$(2)'))
+# A folder's time changes when a file leaves it, so what depends on these keeps nothing of a removed source.
+folders = $(shell find $(1) -type d -not -name __pycache__)
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 RUNTIME_OBJECTS := $(call objects,$(filter-out runtime/main.c,$(call sources,runtime kernels,*.c)))
 COMPILER_OBJECTS := $(call objects,$(filter-out compiler/main.c,$(call sources,compiler,*.c)) embedded.c)
 CUDA_OBJECTS := $(call objects,$(call sources,kernels/cuda,*.cu))
-LUA_SOURCES := $(wildcard stdlib.lua) $(call sources,compiler,*.lua)
+LUA_SOURCES := stdlib.lua $(call sources,compiler,*.lua)
 LIBRARIES := $(BUILD)/libqlc.a $(BUILD)/libqlrun.a
-PROGRAMS := $(BUILD)/qlc $(if $(wildcard runtime/main.c),$(BUILD)/qlrun)
-MODULES := $(if $(and $(NVCC),$(CUDA_OBJECTS)),$(patsubst %,$(BUILD)/%qlc-cuda.so,tests/gpu/ tests/bench/) $(BUILD)/qlc-cuda.so)
+PROGRAMS := $(BUILD)/qlc $(BUILD)/qlrun
+MODULES := $(if $(NVCC),$(patsubst %,$(BUILD)/%qlc-cuda.so,tests/gpu/ tests/bench/) $(BUILD)/qlc-cuda.so)
 TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call sources,tests,*_tool.c))
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
@@ -48,7 +59,7 @@ $(BUILD)/obj/%.c.o: %.c | setup-build
 # These let loops with comparisons and square roots vectorize, and change no value.
 $(BUILD)/obj/kernels/cpu/%.o: FILE_FLAGS := -O3 -fno-trapping-math -fno-math-errno
 
-$(BUILD)/obj/embedded.c.o: compiler/frontend/embed.sh $(LUA_SOURCES) | setup-build
+$(BUILD)/obj/embedded.c.o: compiler/frontend/embed.sh $(LUA_SOURCES) $(call folders,compiler) | setup-build
 	@mkdir -p $(@D)
 	@sh $< $(LUA_SOURCES) | $(CC) -I. -x c -c - -o $@
 
@@ -56,12 +67,13 @@ $(BUILD)/obj/%.cu.o: %.cu | setup-build
 	@mkdir -p $(@D)
 	@echo "NVCC $<"
 	@$(NVCC) -std=c++17 --extended-lambda -O3 -I. $(CUDA_TARGETS) -Werror all-warnings \
-	    $(addprefix -Xcompiler ,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@
+	    $(addprefix -Xcompiler ,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@ $(OR_EXPLAIN_NVCC)
 
-$(BUILD)/libqlrun.a: $(RUNTIME_OBJECTS)
+$(BUILD)/libqlrun.a: $(RUNTIME_OBJECTS) $(call folders,runtime kernels)
 $(BUILD)/libqlc.a: $(COMPILER_OBJECTS)
-$(LIBRARIES):
-	@rm -f $@ && $(AR) qcs $@ $^
+$(BUILD)/libtests.a: $(TEST_SUPPORT) $(call folders,tests/support)
+$(LIBRARIES) $(BUILD)/libtests.a:
+	@rm -f $@ && $(AR) qcs $@ $(filter %.o,$^)
 
 $(BUILD)/qlc: $(call objects,compiler/main.c) $(LIBRARIES)
 	@$(CC) $(CFLAGS) $^ $(COMPILER_LIBS) -o $@
@@ -72,15 +84,12 @@ $(BUILD)/qlrun: $(call objects,runtime/main.c) $(BUILD)/libqlrun.a
 # The module cannot call into the program that loads it, so it has its own copy of the op table.
 $(BUILD)/qlc-cuda.so: $(CUDA_OBJECTS) kernels/ops.c kernels/scratch.c
 	@$(NVCC) -shared -O2 -I. $(CUDA_TARGETS) -Xcompiler -fPIC,-fvisibility=hidden $^ -lcublasLt -ldl \
-	    -Xlinker --no-undefined,--exclude-libs=ALL -o $@
+	    -Xlinker --no-undefined,--exclude-libs=ALL -o $@ $(OR_EXPLAIN_NVCC)
 
 # A program looks for the module beside itself.
 $(BUILD)/tests/%/qlc-cuda.so: $(BUILD)/qlc-cuda.so
 	@mkdir -p $(@D)
 	@ln -f $< $@
-
-$(BUILD)/libtests.a: $(TEST_SUPPORT)
-	@rm -f $@ && $(AR) qcs $@ $^
 
 $(BUILD)/tests/%: $(BUILD)/obj/tests/%.c.o $(BUILD)/libtests.a $(LIBRARIES)
 	@mkdir -p $(@D)

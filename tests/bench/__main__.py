@@ -66,7 +66,7 @@ class Results:
     def __init__(self, card, options):
         self.path, self.started_s = options.output / "results.json", time.monotonic()
         self.run = {
-            "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
+            "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
             "card": card.describe(),
             "versions": {cases.OURS: {"commit": options.commit or current_commit()}},
             "results": [],

@@ -11,7 +11,11 @@ using Encode = decltype(&cuTensorMapEncodeTiled);
 
 Encode find_encoder() {
     void *function = nullptr;
+#if CUDART_VERSION >= 12050
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
     return reinterpret_cast<Encode>(function);
 }
 
