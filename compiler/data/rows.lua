@@ -107,14 +107,19 @@ local function columns_line(row)
     local value = row[name]
     if type(value) == "table" and rows.is_object(value[1]) and value[1].role then
       return ("columns = { messages = %q }"):format(name)
-    elseif type(value) == "string" and not ("_" .. name:lower()):find "_id$" then
+    elseif type(value) == "string" and name ~= "tools" and not ("_" .. name:lower()):find "_id$" then
       texts[#texts + 1] = name
     end
   end
   local prompt = find_named(texts, PROMPT_WORDS) or texts[1]
   local completion = find_named(texts, COMPLETION_WORDS) or texts[#texts]
   if prompt ~= completion then
-    return ("columns = { prompt = %q, completion = %q }"):format(prompt, completion)
+    local unused = {}
+    for _, name in ipairs(texts) do
+      unused[#unused + 1] = name ~= prompt and name ~= completion and name or nil
+    end
+    local remark = #unused > 0 and (" --[[ leaves out %s ]]"):format(table.concat(unused, ", ")) or ""
+    return ("columns = { prompt = %q, completion = %q }%s"):format(prompt, completion, remark)
   end
   local lone_text = prompt and not row.prompt and not row.completion
   return lone_text and ("columns = { text = %q }"):format(prompt) or nil

@@ -1,6 +1,7 @@
 -- A recipe's text. Lua forgets where a table's keys were written, so each table constructor is wrapped in a
 -- call that reports the new table along with the lines of its keys. Line numbers do not change.
 local files = require "native.files"
+local graphs = require "native.graph"
 local lpeg = require "lpeg"
 local problem = require "frontend.problem"
 
@@ -91,6 +92,9 @@ end
 ---@param path string
 ---@return string text with no byte order mark, and with "\n" for every line end
 function source.read(path)
+  if graphs.is_plan(path) then
+    problem.raise(path, "this is a plan, where a recipe is needed")
+  end
   local text = files.read(path, MAX_BYTES):gsub("^\u{FEFF}", ""):gsub("\r\n?", "\n")
   local valid, bad_position = utf8.len(text)
   if not valid then

@@ -74,6 +74,9 @@ end
 
 kinds.path = { expected = "a path", textual = true }
 function kinds.path.read(value, _, origin)
+  if read_text(value) and (value .. "/"):find "^~/" then -- as an output, it would make a folder named ~
+    problem.raise(origin.place, "%s: only a shell expands ~; write the path in full", value)
+  end
   return read_text(value) and tree.path(origin, value)
 end
 

@@ -83,7 +83,8 @@ local function explain(response, id, revision, name)
   elseif detail and detail:find "^Invalid credentials" then
     return ("%s rejects the access token; check HF_TOKEN or %s"):format(endpoint(), hub_cache.token_path())
   elseif code == "RepoNotFound" or response.status == 401 or response.status == 404 then
-    return ("%s has no model %s; check the name or, if private, %s"):format(endpoint(), id, advice)
+    local sought = revision == "main" and id or ("%s at revision %q"):format(id, revision)
+    return ("%s has no model %s; check the name or, if private, %s"):format(endpoint(), sought, advice)
   end
   local suffix = detail and ": " .. detail or ""
   return ("%s answered %d for %s of %s%s"):format(endpoint(), response.status, name, id, suffix)

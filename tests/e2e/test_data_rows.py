@@ -164,6 +164,8 @@ def test_data_that_is_not_a_file(project):
         ({"text": 5}, "text must be a string; found 5"),
         ({"prompt": "Q", "completion": 4}, "completion must be a string or a list of messages; found 4"),
         ({"prompt": "Q", "completion": None}, "the columns with a value here are prompt"),
+        ({"instruction": "Add", "input": "1, 2", "output": "3"}, '"output" } --[[ leaves out input ]]'),
+        ({"conversations": [], "tools": "[]"}, "here are conversations, tools\n"),
         ({"messages": "hi"}, "messages must be a list of messages"),
         ({"messages": [{"from": "human", "value": "hi"}]}, "message 1 of messages must be an object with"),
         ({"messages": [user("Q"), assistant(None)]}, "the content of message 2 of messages"),

@@ -29,6 +29,7 @@ def rewrite_recipe(project, old, new):
         ("global_batch", "global_bacth", ["recipe.lua:6", "global_bacth", "'global_batch'"]),
         ('from = "start"', 'targets = { "q_proj", "Wqkv" }', ["recipe.lua:4", "Wqkv", "k_proj"]),
         ("cpu {}", 'os.execute "touch made"', ["recipe.lua:7", "'os'"]),
+        ("hardware", 'output = "~/runs", hardware', ["recipe.lua:7", "~/runs", "in full"]),
         ("cpu {}", 'gpus "H1000"', ["recipe.lua:7", "H1000", "H100"]),
         ("hardware", "execution = { micro_batch_tokens = 9 }, hardware", ["recipe.lua:7", "longest"]),
     ],
@@ -93,3 +94,8 @@ def test_a_plan_is_never_written_over_an_input(project):
     for path in ("recipe.lua", "rows.jsonl", "model/config.json", "model"):
         assert_one_message(qlc("compile", "recipe.lua", "-o", path, cwd=project.folder, status=2), path)
     assert contents_of(project.folder) == before
+
+
+def test_a_plan_in_place_of_a_recipe(project):
+    project.compile()
+    assert_one_message(qlc("data", "plan.bin", cwd=project.folder, status=1), "plan.bin: this is a plan")

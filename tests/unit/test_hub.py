@@ -270,6 +270,7 @@ def test_refusals_are_explained(hub, fetch, refusal, parts):
     ("model", "message"),
     [
         ({"id": "acme/other"}, "has no model acme/other"),
+        ({"id": "acme/other", "revision": "v9"}, 'has no model acme/other at revision "v9"'),
         ({"revision": "v9"}, 'has no revision "v9"'),
         ({"id": "../tiny"}, "is not a hub id"),
         ({"id": "a/b/c"}, "is not a hub id"),

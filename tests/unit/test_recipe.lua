@@ -156,11 +156,11 @@ function cases.later_features_are_named_as_such()
     'adapters = { lora { from = result "a.lua" } }', "adapters = { lora { dora = true } }",
     "adapters = { lora { trainable = false } }", 'adapters = { lora {}, lora { name = "b" } }',
     'data = dataset { hub = "a/b" }', 'hardware = gpus { "T4", count = 2 }',
-    "train = { optimizer = adamw { bits = 8 } }", "execution = { offload = true }",
+    "train = { optimizer = adamw { bits = 8 } }",
   } do
     refuses(keys, "job.lua:2: ", "is not supported by this version")
   end
-  local defaults = [[parallel = "auto", adapters = { lora { dora = false } }, execution = { offload = false },
+  local defaults = [[parallel = "auto", adapters = { lora { dora = false } },
     train = { optimizer = adamw { bits = 32 } }]]
   check.equal(settings(defaults), settings "")
 end
