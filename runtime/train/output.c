@@ -35,6 +35,10 @@ static Path checkpoint_path(const Output *output, int64_t step) {
     return inside(output, "checkpoints/step-%" PRId64, step);
 }
 
+static Path resumed_state_path(const Output *output) {
+    return inside(output, "checkpoints/step-%" PRId64 "/state.json", output->step);
+}
+
 // The highest step below `limit` that has a checkpoint, or 0.
 static int64_t checkpoint_before(const Output *output, int64_t limit) {
     DIR *folder = opendir(inside(output, "checkpoints").text);
@@ -92,15 +96,21 @@ static bool write_run_state(const Output *output, bool finished, Error *error) {
                        error);
 }
 
-// Calls `action` on every path that a run writes, but for run.json.
-static bool for_each_result(const Output *output, bool (*action)(const Output *, const char *path, Error *),
-                            Error *error) {
+typedef bool PathAction(const Output *output, const char *path, Error *error);
+
+static bool for_each_adapter(const Output *output, PathAction *action, Error *error) {
     json_object_object_foreach (output->job->settings.adapters, name, files) {
         (void)files;
         if (!action(output, inside(output, "%s", name).text, error))
             return false;
     }
-    return action(output, inside(output, "checkpoints").text, error) &&
+    return true;
+}
+
+// Every path that a run writes, but for run.json.
+static bool for_each_result(const Output *output, PathAction *action, Error *error) {
+    return for_each_adapter(output, action, error) &&
+           action(output, inside(output, "checkpoints").text, error) &&
            action(output, inside(output, "metrics.jsonl").text, error);
 }
 
@@ -148,12 +158,13 @@ bool output_inspect(Output *output, const Job *job, bool restart, Error *error) 
     if (restart)
         return true;
     Path path = inside(output, "run.json");
-    if (!file_exists(path.text))
-        return for_each_result(output, require_absent, error);
+    output->step = checkpoint_before(output, job->settings.steps);
+    if (!file_exists(path.text)) // a checkpoint that was copied here alone also says whose it is
+        return file_exists(resumed_state_path(output).text) ? for_each_adapter(output, require_absent, error)
+                                                            : for_each_result(output, require_absent, error);
     json_object *state = NULL;
     bool ok = read_state(output, path.text, &state, error);
     output->finished = json_flag(state, "finished", false);
-    output->step = checkpoint_before(output, job->settings.steps);
     json_object_put(state);
     return ok;
 }
@@ -174,8 +185,8 @@ bool output_check_inputs(Output *output, Error *error) {
     if (output->step == 0)
         return true;
     json_object *state = NULL;
-    Path path = inside(output, "checkpoints/step-%" PRId64 "/state.json", output->step);
-    bool ok = read_state(output, path.text, &state, error) && require_same_weights(output, state, error);
+    bool ok = read_state(output, resumed_state_path(output).text, &state, error) &&
+              require_same_weights(output, state, error);
     output->metrics_bytes = json_integer(state, "metrics_bytes", 0);
     json_object_put(state);
     return ok;

@@ -88,6 +88,16 @@ def test_another_execution_plan_resumes_the_checkpoint(project, output):
     assert_runs_match(Result(output), whole, project.start)
 
 
+def test_a_checkpoint_alone_is_enough_to_resume_elsewhere(project, output):
+    whole = project.train(*JOB, "train.save_every=9", name="whole")
+    shutil.copytree(whole.folder / "checkpoints", output / "checkpoints")
+    project.compile(*JOB, "train.seed=1")
+    assert_one_message(project.run(status=1), "a different recipe")
+    project.compile(*JOB)
+    assert "resuming after step 9" in project.run().stderr
+    assert contents_of(output / "adapter") == contents_of(whole.folder / "adapter")
+
+
 def test_signals_lose_nothing(project, output):
     settings = (*JOB, "train.steps=150", "train.save_every=3")
     whole = project.train(*settings, name="whole")
