@@ -35,7 +35,7 @@ __attribute__((returns_nonnull)) char *text_format_list(const char *format, va_l
     ((list).items = list_grow((list).items, &(list).capacity, (list).count + (extra), sizeof *(list).items))
 #define LIST_PUSH(list, ...) (LIST_RESERVE(list, 1), (list).items[(list).count++] = (__VA_ARGS__))
 #define FOR_EACH(item, list)                                                                                 \
-    for (__typeof__(&(list).items[0]) item = (list).items; item && item < (list).items + (list).count; item++)
+    for (__typeof__((list).items + 0) item = (list).items; item && item < (list).items + (list).count; item++)
 
 __attribute__((returns_nonnull)) void *list_grow(void *items, size_t *capacity, size_t needed,
                                                  size_t item_bytes);
