@@ -27,20 +27,26 @@ local function shortened(data, length)
       lengths[index] = math.min(each, length)
       tokens = tokens + lengths[index]
     end
-    return { examples = split.examples, tokens = tokens, targets = math.min(split.targets, tokens), lengths = lengths }
+    local targets = math.min(split.targets, tokens)
+    return { examples = split.examples, tokens = tokens, targets = targets, lengths = lengths }
   end
   return { train = cut(data.train), eval = cut(data.eval) } --[[@as Summary]]
 end
 
 ---@param job Job
 ---@param assignments string[]
+---@param rereads_data? boolean
 ---@return Candidate
-local function plan_changed(job, assignments)
+local function plan_changed(job, assignments, rereads_data)
   local overrides = table.move(job.recipe.overrides, 1, #job.recipe.overrides, 1, {})
   table.move(assignments, 1, #assignments, #overrides + 1, overrides)
   local changed = jobs.open(recipes.load(job.recipe.file, overrides), job.model)
   local data = changed.recipe.settings.data
-  changed.data = shortened(job.data, data.max_length or data.length)
+  if rereads_data then
+    jobs.estimate_data(changed)
+  else
+    changed.data = shortened(job.data, data.max_length or data.length)
+  end
   return search.smallest(changed)
 end
 
@@ -87,13 +93,20 @@ end
 
 ---@type Remedy
 local function larger_gpu(job, smallest)
+  local hardware, needed = job.recipe.settings.hardware, smallest.total_bytes - job.device.reserve_bytes
   local best
   for _, entry in ipairs(catalogue.entries) do
-    local enough = (entry.memory_mib - entry.reserve_mib) * MIB >= smallest.arenas.device and entry.capability >= 80
+    local enough = (entry.memory_mib - entry.reserve_mib) * MIB >= needed and entry.name ~= job.device.name
+      and entry.capability >= (job.device.least_capability or math.huge)
     best = enough and (not best or entry.memory_mib < best.memory_mib) and entry or best
   end
-  local capped = job.recipe.settings.hardware.memory
-  return best and job.device.backend == "cuda" and not capped and { { ('hardware=gpus{"%s"}'):format(best.name) } } or {}
+  -- Under a cap that the card itself could lift, raise_caps has said all there is to say.
+  if not best or smallest.total_bytes <= job.device.card_bytes then
+    return {}
+  elseif hardware.kind == "local" then
+    return { { ('hardware=gpus{"%s"}'):format(best.name) } }
+  end
+  return { { "hardware.gpu=" .. best.name, hardware.memory and "hardware.memory=nil" } }
 end
 
 ---@type Remedy
@@ -105,30 +118,35 @@ end
 ---@type Remedy
 local function shorten(job)
   local data, longest = job.recipe.settings.data, 0
-  for _, length in ipairs(job.data.train.lengths) do
-    longest = math.max(longest, length)
+  for _, split in ipairs { job.data.train, job.data.eval } do
+    for _, length in ipairs(split.lengths) do
+      longest = math.max(longest, length)
+    end
   end
-  local key = data.kind == "synthetic" and "data.length" or "data.max_length"
-  return data.overlong == "error" and {} or halvings(key, longest, LEAST_LENGTH)
+  if data.kind == "synthetic" then
+    return halvings("data.length", longest, math.max(LEAST_LENGTH, data.prompt_length + 1))
+  end
+  return data.overlong == "error" and {} or halvings("data.max_length", longest, LEAST_LENGTH)
 end
 
 ---@type Remedy
 local function lower_rank(job)
   local adapter = job.recipe.settings.adapters[#job.adapters]
-  return adapter.from and {} or halvings(("adapters.%s.rank"):format(adapter.name), adapter.rank, LEAST_RANK)
+  return adapter.from and {} or halvings("adapters." .. adapter.name .. ".rank", adapter.rank, LEAST_RANK)
 end
 
 local REMEDIES = {
   { unpin }, { raise_caps }, { free_the_host },
-  { quantize, changes_learning = true }, { shorten, changes_learning = true },
+  { quantize, changes_learning = true }, { shorten, changes_learning = true, changes_data = true },
   { lower_rank, changes_learning = true }, { larger_gpu },
 }
 
 ---@param job Job
 ---@param assignments string[]
+---@param rereads_data? boolean
 ---@return Candidate? fitting
-local function attempt(job, assignments)
-  local ok, result = pcall(plan_changed, job, assignments)
+local function attempt(job, assignments, rereads_data)
+  local ok, result = pcall(plan_changed, job, assignments, rereads_data)
   if not ok and not problem.is(result) then
     error(result, 0)
   end
@@ -141,7 +159,7 @@ end
 ---@return string[]? mildest that fits
 ---@return Candidate?
 local function mildest_fit(job, tries)
-  local low, high, found = 1, #tries, attempt(job, tries[#tries])
+  local low, high, found = 1, #tries, #tries > 0 and attempt(job, tries[#tries]) or nil
   while found and low < high do
     local middle = (low + high) // 2
     local candidate = attempt(job, tries[middle])
@@ -157,12 +175,14 @@ function advice.find(job, smallest)
   local found = {}
   for _, remedy in ipairs(REMEDIES) do
     local tries = #found < MOST_ADVICE and remedy[1](job, smallest) or {}
-    local assignments, candidate = nil, nil
-    if #tries > 0 then
-      assignments, candidate = mildest_fit(job, tries)
+    local assignments, candidate = mildest_fit(job, tries)
+    if assignments and remedy.changes_data then -- cut short, rows may be left with only their prompts
+      candidate = attempt(job, assignments, true)
     end
-    found[#found + 1] = candidate
-      and { set = assignments, changes_learning = remedy.changes_learning or false, total_bytes = candidate.total_bytes }
+    found[#found + 1] = candidate and {
+      set = assignments, changes_learning = remedy.changes_learning or false,
+      total_bytes = candidate.total_bytes,
+    }
   end
   return found
 end

@@ -5,12 +5,14 @@ local devices = require "native.devices"
 local json = require "native.json"
 local problem = require "frontend.problem"
 local suggest = require "frontend.suggest"
+local values = require "frontend.values"
 
 local hardware = {}
 
 local MIB, GIB = 1 << 20, 1 << 30
 local MAX_LOCAL_CPU_PARAMETERS = 1000000000
 local AMPERE, HOPPER = 80, 90
+local TOO_OLD = "the %s is older than Ampere, and this version has no kernels for it"
 
 -- What the H100 sustains, as a share of its data sheet. Other cards run the portable attention kernels.
 local MATMUL_SHARE, BANDWIDTH_SHARE = 0.725, 0.92
@@ -23,6 +25,7 @@ local ATTENTION_SHARES = { hopper = 0.51, portable = 0.27, fp32 = 0.05 }
 ---@field precision "bf16"|"fp16"|"fp32"
 ---@field least_capability? integer
 ---@field unsupported? string why a job for it can be explained but not compiled
+---@field card_bytes? integer what the GPU has, whatever the cap
 ---@field capacity_bytes? integer absent when there is no limit
 ---@field host_capacity_bytes? integer
 ---@field reserve_bytes integer what the process takes beside its arena
@@ -38,61 +41,76 @@ local function squeezed(name)
   return (name:upper():gsub("[%s_-]", ""))
 end
 
+---A whole name comes before a family's, so that adding "H100-PCIe" does not change what "H100" means.
 ---@param entries CatalogueEntry[]
 ---@param name string
----@return CatalogueEntry?
+---@return integer? index
 local function find_entry(entries, name)
-  for _, entry in ipairs(entries) do
-    if squeezed(entry.name) == squeezed(name) or squeezed(entry.name:match "^[^-]*") == squeezed(name) then
-      return entry
+  for _, part in ipairs { ".*", "^[^-]*" } do
+    for index, entry in ipairs(entries) do
+      if squeezed(entry.name:match(part)) == squeezed(name) then
+        return index
+      end
     end
   end
 end
 
-local WHOLE_FIELDS = { "capability", "memory_mib", "reserve_mib" }
-local RATE_FIELDS = { "tflops", "fp32_tflops", "gb_per_s", "link_gb_per_s" }
+local FIELDS = {
+  "capability", "memory_mib", "reserve_mib", "tflops", "fp32_tflops", "gb_per_s", "link_gb_per_s",
+}
+local WHOLE_FIELDS = { capability = true, memory_mib = true, reserve_mib = true }
 
----An entry named like one of ours need give only what differs.
 ---@param file Config
 ---@param name string
+---@param base? CatalogueEntry ours of that name, which fills in what the file leaves out
 ---@return CatalogueEntry
-local function read_entry(file, name)
-  local given, known = file:section(name), {}
-  local base = find_entry(catalogue.entries, name) or { reserve_mib = catalogue.CAUTIOUS_RESERVE_MIB }
-  local entry = { name = name }
-  for _, field in ipairs(WHOLE_FIELDS) do
-    entry[field], known[#known + 1] = given:size(field, base[field]), field
-  end
-  for _, field in ipairs(RATE_FIELDS) do
-    local rate = given:number(field, base[field])
-    entry[field], known[#known + 1] = rate > 0 and rate or given:refuse(field, "a number above 0"), field
+local function read_entry(file, name, base)
+  local given, entry = file:section(name), { name = base and base.name or name }
+  local defaults = base or { reserve_mib = catalogue.CAUTIOUS_RESERVE_MIB }
+  if json.is_array(file:get(name)) then
+    file:refuse(name, "an object")
   end
   for _, field in ipairs(json.keys(given.values)) do
-    if not entry[field] then
-      problem.raise(file.path, "%s has the unknown field '%s'%s", name, field, suggest.hint(field, known))
+    if not values.is_listed(field, FIELDS) then
+      problem.raise(file.path, "%s has the unknown field '%s'%s", name, field, suggest.hint(field, FIELDS))
     end
+  end
+  for _, field in ipairs(FIELDS) do
+    local read = WHOLE_FIELDS[field] and given.size or given.positive
+    entry[field] = read(given, field, defaults[field])
+  end
+  if entry.capability < 10 then
+    given:refuse("capability", "the version without its dot, such as 90 for 9.0")
   end
   return entry
 end
 
 ---@param recipe Recipe
----@return CatalogueEntry
-local function named_entry(recipe)
-  local settings, entries, names = recipe.settings.hardware, {}, {}
-  if settings.catalogue then
-    local file = problem.at(recipe.where "hardware.catalogue", configs.read, settings.catalogue)
-    for index, name in ipairs(json.keys(file.values)) do
-      entries[index] = read_entry(file, name)
+---@return CatalogueEntry[] ours, corrected and extended by the recipe's file
+local function all_entries(recipe)
+  local path, ours = recipe.settings.hardware.catalogue, catalogue.entries
+  local entries = table.move(ours, 1, #ours, 1, {})
+  if path then
+    local file = problem.at(recipe.where "hardware.catalogue", configs.read, path)
+    for _, name in ipairs(json.keys(file.values)) do
+      local index = find_entry(ours, name) or #entries + 1
+      entries[index] = read_entry(file, name, ours[index])
     end
   end
-  table.move(catalogue.entries, 1, #catalogue.entries, #entries + 1, entries)
+  return entries
+end
+
+---@param recipe Recipe
+---@return CatalogueEntry
+local function named_entry(recipe)
+  local wanted, entries, names = recipe.settings.hardware.gpu, all_entries(recipe), {}
   for index, entry in ipairs(entries) do
     names[index] = entry.name
   end
   local format = "unknown GPU '%s' (the catalogue has %s)%s"
-  return find_entry(entries, settings.gpu)
-    or problem.raise(recipe.where "hardware.gpu", format, settings.gpu, table.concat(names, ", "),
-      suggest.hint(settings.gpu, names))
+  return entries[find_entry(entries, wanted)]
+    or problem.raise(recipe.where "hardware.gpu", format, wanted, table.concat(names, ", "),
+      suggest.hint(wanted, names))
 end
 
 ---@param gpu LocalDevice
@@ -126,8 +144,8 @@ local function gpu_device(recipe, entry, host_capacity_bytes)
     measured = entry.measured or false,
     precision = exact and "fp32" or old and "fp16" or "bf16",
     least_capability = AMPERE,
-    unsupported = old and ("the %s is older than Ampere, and this version has no kernels for it"):format(entry.name)
-      or nil,
+    unsupported = old and TOO_OLD:format(entry.name) or nil,
+    card_bytes = entry.memory_mib * MIB,
     capacity_bytes = math.min(entry.memory_mib * MIB, recipe.settings.hardware.memory or math.maxinteger),
     host_capacity_bytes = host_capacity_bytes,
     reserve_bytes = entry.reserve_mib * MIB,

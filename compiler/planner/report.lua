@@ -6,6 +6,7 @@ local report = {}
 
 local USES = { "weights", "adapters", "optimizer", "activations", "scratch" }
 local REMARKS = { adapters = "with their gradients", scratch = "dequantized weights and kernels' workspace" }
+local SMALLEST_SHOWN_BYTES = (1 << 20) // 10
 
 ---@alias ReportRow [string, string, string?] label, value and remark
 
@@ -44,7 +45,8 @@ local function memory_rows(device)
     row(use, device.peak_bytes[use], REMARKS[use])
   end
   row("arena", device.arena_bytes, "lower bound " .. report.size(device.lower_bound_bytes))
-  row("reserve", device.reserve_bytes, "for libraries and the driver" .. (device.measured and "" or "; a cautious guess"))
+  local guess = device.measured and "" or "; a cautious guess"
+  row("reserve", device.reserve_bytes, "for libraries and the driver" .. guess)
   row("total", device.total_bytes, out_of(device.capacity_bytes))
   row("host", device.host_bytes, out_of(device.host_capacity_bytes))
   return rows
@@ -77,8 +79,9 @@ function report.verdict(summary)
   if needed <= capacity then
     needed, capacity, what = device.host_bytes, device.host_capacity_bytes, "the host's memory"
   end
-  return ("does not fit %s: it needs %s at the least, which is %s too much"):format(what, report.size(needed),
-    report.size(needed - capacity))
+  local shortfall = math.max(needed - capacity, SMALLEST_SHOWN_BYTES)
+  local format = "does not fit %s: it needs %s at the least, which is %s too much"
+  return format:format(what, report.size(needed), report.size(shortfall))
 end
 
 ---@param summary table
@@ -95,7 +98,8 @@ local function describe_data(data)
   if data.assumed then
     return "not here, so every example is taken at max_length"
   end
-  local held_out = data.eval_examples > 0 and ("; %s to evaluate"):format(counted(data.eval_examples, "example"))
+  local held_out = data.eval_examples > 0
+    and ("; %s to evaluate"):format(counted(data.eval_examples, "example"))
   return ("%s, %s, %s%s"):format(counted(data.examples, "example"), counted(data.tokens, "token"),
     counted(data.trained_tokens, "trained token"), held_out or "")
 end
@@ -105,9 +109,13 @@ end
 local function job_rows(manifest)
   local summary, recipe = manifest.summary, manifest.recipe
   local quant = recipe.quant.kind == "none" and "unquantized" or recipe.quant.kind
+  local on_cpu, least = manifest.device.backend == "cpu", summary.least
+  local host_size = report.size(least.host_bytes)
+  local slower = least.total_bytes < summary.devices[1].total_bytes
   return {
     {
-      "model", ("%s, %s"):format(recipe.model.id or recipe.model.folder, counted(summary.parameters.total, "parameter")),
+      "model",
+      (recipe.model.id or recipe.model.folder) .. ", " .. counted(summary.parameters.total, "parameter"),
       summary.weights and "random weights" or nil,
     },
     {
@@ -116,10 +124,10 @@ local function job_rows(manifest)
         summary.choices.precision),
     },
     { "data", describe_data(summary.data) },
-    { "predicted", report.speed(summary), manifest.device.backend == "cpu" and "on two cores" or nil },
+    { "predicted", report.speed(summary), on_cpu and "on two cores" or nil },
     {
-      "least memory", report.size(summary.least.total_bytes),
-      ("more slowly, with %s of host memory"):format(report.size(summary.least.host_bytes)),
+      "least memory", report.size(least.total_bytes),
+      slower and "more slowly" .. (on_cpu and "" or (", with %s of host memory"):format(host_size)) or nil,
     },
   }
 end
@@ -130,7 +138,8 @@ local function choice_rows(summary)
   local choices = summary.choices
   local function priced(label, choice, value)
     local cost = summary.costs[choice]
-    local remark = ("frees %s, takes %.1f%% of a step"):format(report.size(cost.saved_bytes), 100 * cost.step_share)
+    local format = "frees %s, takes %.1f%% of a step"
+    local remark = format:format(report.size(cost.saved_bytes), 100 * cost.step_share)
     return { label, value, cost.saved_bytes > 0 and remark or nil }
   end
   local function in_layers(layers)
@@ -165,7 +174,8 @@ local function advice_section(summary)
       "fits in " .. report.size(advice.total_bytes),
     }
   end
-  return { title = #rows > 0 and "Each of these changes fits" or "No single change that qlc tried fits", rows = rows }
+  local title = #rows > 0 and "Each of these changes fits" or "No single change that qlc tried fits"
+  return { title = title, rows = rows }
 end
 
 ---@param summary table
@@ -179,7 +189,9 @@ end
 ---@return Section[]
 function report.sections(manifest)
   local summary = manifest.summary
-  local fingerprints = { { "learning", summary.fingerprints.learning }, { "execution", summary.fingerprints.execution } }
+  local fingerprints = {
+    { "learning", summary.fingerprints.learning }, { "execution", summary.fingerprints.execution },
+  }
   return {
     { title = "Job", rows = job_rows(manifest) },
     memory_section(summary),

@@ -11,7 +11,10 @@ bool machine_open(Machine *machine, bool gpu, Error *error) {
     if (backend)
         failure = backend->describe(0, &machine->info);
     if (!backend || failure)
-        return FAIL(error, "this plan is for a GPU, and none can be used here: %s", failure);
+        return FAIL(error,
+                    "this plan is for a GPU, and none can be used here: %s; run it where there is one, or "
+                    "compile with hardware = cpu {}",
+                    failure);
     machine->backend = backend;
     return succeeded(backend->open(0, &machine->device), error);
 }

@@ -105,7 +105,6 @@ bool preflight_disk(const Job *job, int64_t step, Error *error) {
     return !known || needed_bytes <= free_bytes ||
            FAIL(error,
                 "%s: the run will write up to %.1f MiB, and its disk has %.1f MiB free; free some, name "
-                "another "
-                "folder with --output, or compile with a lower train.keep",
+                "another folder with --output, or compile with a lower train.keep",
                 job->output, mib(needed_bytes), mib(free_bytes));
 }

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import sweep_recipes
-from support.programs import BUILD, qlc
+from support.programs import BUILD, explain, qlc
 
 MIB = 1 << 20
 SPARE_BYTES = 256 * MIB
@@ -32,7 +32,7 @@ def compile_recipe(recipe, folder, on_cpu):
     try:
         recipe.write(folder, on_cpu)
         qlc("compile", "recipe.lua", cwd=folder)
-        row["plan"] = json.loads(qlc("explain", "plan.bin", "--json", cwd=folder).stdout)
+        row["plan"] = explain(folder / "plan.bin")
     except Exception as error:  # one failure must not cost the other rows
         row["error"] = str(error)
     return row

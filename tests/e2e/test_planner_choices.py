@@ -1,4 +1,4 @@
-"""Whatever is chosen or pinned trains as the plain plan does, even if every transfer is as late as it may be."""
+"""Whatever is chosen or pinned trains as the plain plan does, even with every transfer delayed."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -17,11 +17,6 @@ BYTE_COUNTS = (
 )
 
 
-def explain(project, *settings, **options):
-    flags = [word for setting in settings for word in ("--set", setting)]
-    return json.loads(qlc("explain", "recipe.lua", "--json", *flags, cwd=project.folder, **options).stdout)
-
-
 @pytest.mark.parametrize("hardware", ["cpu {}", 'gpus "H100"'])
 def test_equal_inputs_give_equal_bytes(project, tmp_path, hardware):
     write_rows(
@@ -82,20 +77,20 @@ def test_a_plan_moves_with_its_project_and_runs_from_anywhere(project, tmp_path)
     ],
 )
 def test_fingerprints_tell_learning_from_execution(project, setting, changed):
-    before, after = explain(project)["fingerprints"], explain(project, setting)["fingerprints"]
+    before, after = project.explain()["fingerprints"], project.explain(setting)["fingerprints"]
     assert [key for key in ("learning", "execution") if before[key] != after[key]] == changed
 
 
 def test_the_same_number_written_another_way_is_the_same_run(project):
     fresh = "adapters={ lora {} }"
     spelled = ("train.clip=1.0", "train.optimizer.weight_decay=0.0", "adapters.adapter.alpha=32.0")
-    assert explain(project, fresh, *spelled)["fingerprints"] == explain(project, fresh)["fingerprints"]
+    assert project.explain(fresh, *spelled)["fingerprints"] == project.explain(fresh)["fingerprints"]
 
 
 def test_explain_gives_the_same_fields_for_a_recipe_and_its_plan(project):
     settings = ('hardware=gpus { "H100", memory = "12GiB" }',)
     before = contents_of(project.folder)
-    summary = explain(project, *settings)
+    summary = project.explain(*settings)
     assert contents_of(project.folder) == before
     assert summary["fits"] is True and summary["steps"] == 6 and summary["predicted_tokens_per_s"] > 0
     total, trainable = flatten(make_weights(project.config)).size, flatten(project.start).size
@@ -113,20 +108,20 @@ def test_explain_gives_the_same_fields_for_a_recipe_and_its_plan(project):
 
 def test_explain_works_from_the_config_alone(project):
     settings = ("adapters={ lora {} }", "data.max_length=100")
-    write_rows(project.folder / "rows.jsonl", [{"input_ids": [1] * 100}] * 8)
-    with_data = explain(project, *settings)
+    write_rows(project.folder / "rows.jsonl", [{"input_ids": [1] * 100}] * 4)
+    with_data = project.explain(*settings)
     for path in [project.folder / "rows.jsonl", *project.folder.glob("model/[mt]*")]:
         path.unlink()
-    assumed = explain(project, *settings)
+    assumed = project.explain(*settings)
     assert assumed["devices"] == with_data["devices"] and assumed["steps"] is None
-    assert explain(project, *settings, "train.steps=5")["steps"] == 5
+    assert project.explain(*settings, "train.steps=5")["steps"] == 5
     assert "max_length" in qlc("explain", project.folder / "recipe.lua").stdout
     assert_one_message(project.compile(status=1), "rows.jsonl")
 
 
 def test_a_job_that_does_not_fit_exits_3_and_leaves_the_old_plan(project):
     small = 'hardware=cpu { memory = "1MiB" }'
-    assert explain(project, small, status=3)["fits"] is False
+    assert project.explain(small, status=3)["fits"] is False
     project.compile()
     before = contents_of(project.folder)
     assert_one_message(project.compile(small, "data.limit=9", status=3), "does not fit", "weights")

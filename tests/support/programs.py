@@ -1,5 +1,6 @@
 """Where things are, and how tests run the built programs."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -32,6 +33,15 @@ def qlc(*arguments, **options):
 
 def qlrun(*arguments, **options):
     return run("qlrun", *arguments, **options)
+
+
+def set_flags(settings):
+    return [word for setting in settings for word in ("--set", setting)]
+
+
+def explain(path, *settings, **options):
+    """The summary of a recipe or a plan. Each setting is KEY=VALUE."""
+    return json.loads(qlc("explain", path, "--json", *set_flags(settings), **options).stdout)
 
 
 def lua(script, *arguments, **options):

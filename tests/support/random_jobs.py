@@ -1,11 +1,11 @@
-"""Seeded random jobs, each with pins and a memory cap, to compare the planner's choices with the plain plan."""
+"""Seeded random jobs, with pins and a memory cap, to compare the planner's choices with the plain plan."""
 
 import json
 import math
 import random
 
 import numpy as np
-from support.programs import qlc
+from support.programs import explain
 from support.tiny_model import Project, Result, assert_runs_match, make_rows
 
 MIB = 1 << 20
@@ -52,7 +52,7 @@ def draw_pins(draw, longest, share):
 
 
 class RandomJob:
-    """A GPU job is planned for a card with a random link, so that its choices do not depend on the real one."""
+    """A GPU job is planned for a card with a random link, whatever card it then runs on."""
 
     def __init__(self, folder, seed, on_gpu):
         draw = random.Random(seed)
@@ -73,17 +73,13 @@ class RandomJob:
         self.pins = draw_pins(draw, longest, 0.1 if on_gpu else 0.5)
         self.slack = draw.random()
 
-    def explain(self, path, *settings):
-        flags = [word for setting in settings for word in ("--set", setting)]
-        return json.loads(qlc("explain", path, "--json", *flags, cwd=self.project.folder).stdout)
-
     def compile(self):
         """Compiles chosen.bin, under a cap between the least and the uncapped total."""
-        uncapped = self.explain("recipe.lua", *self.settings, *self.pins)
+        uncapped = self.project.explain(*self.settings, *self.pins)
         least, most = uncapped["least"]["total_bytes"], uncapped["devices"][0]["total_bytes"]
         cap = math.ceil((least + (most - least) * self.slack) / 1024) * 1024
         self.project.compile(*self.settings, *self.pins, f"hardware.memory={cap / MIB}MiB", name="chosen")
-        summary = self.explain("chosen.bin")
+        summary = explain(self.project.folder / "chosen.bin")
         assert summary["devices"][0]["total_bytes"] <= cap
         self.choices = summary["choices"]
         return self

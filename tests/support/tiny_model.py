@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
-from support.programs import qlc, qlrun
+from support.programs import explain, qlc, qlrun, set_flags
 from support.tiny_tokenizer import write_tokenizer
 
 CONFIG = {
@@ -154,8 +154,11 @@ class Project:
 
     def compile(self, *settings, name="plan", **options):
         """Compiles NAME.bin, whose output is out/NAME. Each setting is KEY=VALUE."""
-        flags = [word for setting in (f"output=out/{name}", *settings) for word in ("--set", setting)]
+        flags = set_flags((f"output=out/{name}", *settings))
         return qlc("compile", "recipe.lua", "-o", f"{name}.bin", *flags, cwd=self.folder, **options)
+
+    def explain(self, *settings, **options):
+        return explain("recipe.lua", *settings, cwd=self.folder, **options)
 
     def run(self, *flags, name="plan", **options):
         return qlrun(f"{name}.bin", *flags, cwd=self.folder, **options)

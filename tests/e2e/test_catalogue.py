@@ -1,0 +1,106 @@
+"""The GPUs that a recipe can name, and a user's own catalogue."""
+
+import json
+
+import pytest
+from support.programs import assert_one_message, qlc
+from support.tiny_model import Project
+
+MIB, GIB = 1 << 20, 1 << 30
+NOMINAL_GIB = {
+    **{"T4": 16, "V100-16GB": 16, "V100-32GB": 32, "A10": 24, "L4": 24, "L40S": 48, "A6000": 48},
+    **{"A100-40GB": 40, "A100-80GB": 80, "H100": 80, "H200": 141},
+    **{"RTX 3090": 24, "RTX 4090": 24, "RTX 5090": 32},
+}
+NEW_CARD = {
+    **{"capability": 89, "memory_mib": 10000},
+    **{"tflops": 100, "fp32_tflops": 25, "gb_per_s": 500, "link_gb_per_s": 12.5},
+}
+OWN = "hardware.catalogue=cards.json"
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("project"), num_hidden_layers=1)
+
+
+def on(name):
+    return f'hardware=gpus "{name}"'
+
+
+def device(project, name, *settings):
+    return project.explain(on(name), *settings)["devices"][0]
+
+
+def write_cards(project, cards):
+    (project.folder / "cards.json").write_text(cards if isinstance(cards, str) else json.dumps(cards))
+
+
+@pytest.mark.parametrize("name", NOMINAL_GIB)
+def test_each_card_has_a_little_less_than_its_nominal_memory(project, name):
+    found, measured = device(project, name), device(project, "H100")
+    assert found["name"] == name and 0.9 < found["capacity_bytes"] / (NOMINAL_GIB[name] * GIB) < 1
+    assert found["measured"] or found["reserve_bytes"] > measured["reserve_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [("h100", "H100"), ("rtx4090", "RTX 4090"), ("RTX_3090", "RTX 3090"), ("a100 80gb", "A100-80GB")]
+    + [("A100", "A100-40GB"), ("v100", "V100-16GB")],
+)
+def test_spellings(project, spelling, name):
+    assert device(project, spelling)["name"] == name
+
+
+def test_an_unknown_card_gets_the_list_and_the_nearest(project):
+    assert_one_message(project.compile(on("H10O"), status=1), "'H10O'", "did you mean 'H100'", *NOMINAL_GIB)
+
+
+def test_a_cap_above_the_card_is_the_card(project):
+    assert device(project, "L4", "hardware.memory=1TiB") == device(project, "L4")
+
+
+@pytest.mark.parametrize("name", ["T4", "V100", "V100-32GB"])
+def test_cards_before_ampere_are_explained_but_not_compiled(project, name):
+    text = qlc("explain", "recipe.lua", "--set", on(name), cwd=project.folder).stdout
+    assert "fits" in text and "older than Ampere" in text
+    assert_one_message(project.compile(on(name), status=1), name, "older than Ampere")
+    assert not list(project.folder.glob("plan.bin*"))
+
+
+def test_a_users_file_adds_cards_and_corrects_ours(project):
+    write_cards(project, {"H100-PCIe": NEW_CARD, "a100": {"reserve_mib": 2000}})
+    added = device(project, "h100 pcie", OWN)
+    assert (added["name"], added["capacity_bytes"], added["measured"]) == ("H100-PCIe", 10000 * MIB, False)
+    assert added["reserve_bytes"] == device(project, "L4")["reserve_bytes"]
+    assert device(project, "H100", OWN) == device(project, "H100")
+    corrected = device(project, "A100-40GB", OWN)
+    assert corrected["reserve_bytes"] // MIB == 2000
+    assert corrected["capacity_bytes"] == device(project, "A100-40GB")["capacity_bytes"]
+    project.compile(on("H100-PCIe"), OWN, name="own")
+
+
+@pytest.mark.parametrize(
+    ("cards", "part"),
+    [
+        ('{"H100": {', "cards.json"),
+        ("[1]", "object"),
+        ({"H100": 80}, "H100 is 80"),
+        ({"H100": [80]}, "H100 is [80]"),
+        ({"H100": {"reserve_mb": 900}}, "did you mean 'reserve_mib'"),
+        ({"H100": {"name": "mine"}}, "unknown field 'name'"),
+        ({"H100": {"memory_mib": "80GiB"}}, "H100.memory_mib"),
+        ({"H100": {"capability": 9.0}}, "90 for 9.0"),
+        ({"H100": {"tflops": 0}}, "H100.tflops"),
+        ({"Mine": {"capability": 86}}, "Mine.memory_mib is missing"),
+    ],
+    ids=str,
+)
+def test_mistakes_in_a_users_file(project, cards, part):
+    write_cards(project, cards)
+    assert_one_message(project.compile(on("H100"), OWN, status=1), "cards.json", part)
+
+
+def test_a_missing_file_names_the_setting(project):
+    refused = project.compile(on("H100"), "hardware.catalogue=absent.json", status=1)
+    assert_one_message(refused, "hardware.catalogue", "absent.json")

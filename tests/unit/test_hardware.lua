@@ -1,0 +1,43 @@
+local check = ...
+local catalogue = require "planner.catalogue"
+local hardware = require "planner.hardware"
+
+local cases = {}
+
+local function entry_for(name, memory_mib)
+  return hardware.local_entry {
+    name = name, capability = 86, processors = 68, memory_bytes = memory_mib << 20, bytes_per_s = 760e9,
+  }
+end
+
+function cases.a_listed_card_is_known_by_the_drivers_name()
+  for driver_name, name in pairs {
+    ["Tesla T4"] = "T4", ["Tesla V100-SXM2-32GB"] = "V100-32GB", ["NVIDIA A10"] = "A10", ["NVIDIA L4"] = "L4",
+    ["NVIDIA L40S"] = "L40S", ["NVIDIA RTX A6000"] = "A6000", ["NVIDIA A100-SXM4-40GB"] = "A100-40GB",
+    ["NVIDIA A100 80GB PCIe"] = "A100-80GB", ["NVIDIA H100 80GB HBM3"] = "H100", ["NVIDIA H200"] = "H200",
+    ["NVIDIA GeForce RTX 4090"] = "RTX 4090",
+  } do
+    check.equal(entry_for(driver_name, 150000).name, name)
+  end
+end
+
+function cases.an_unlisted_card_gets_an_entry_from_its_properties()
+  local entry = entry_for("NVIDIA GeForce RTX 3080", 10000)
+  check.equal(
+    { entry.name, entry.capability, entry.memory_mib, entry.gb_per_s, entry.reserve_mib, entry.measured },
+    { "NVIDIA GeForce RTX 3080", 86, 10000, 760.0, catalogue.CAUTIOUS_RESERVE_MIB }
+  )
+  assert(entry.tflops > 30 and entry.tflops <= 59.5, "the data sheet has 59.5")
+end
+
+function cases.a_relative_or_a_slice_of_a_listed_card_is_unlisted()
+  for name, memory_mib in pairs {
+    ["NVIDIA H100 80GB HBM3 MIG 1g.10gb"] = 9984, ["NVIDIA GeForce RTX 4090 Laptop GPU"] = 16000,
+    ["NVIDIA A10G"] = 22600, ["NVIDIA L40"] = 45400,
+  } do
+    local entry = entry_for(name, memory_mib)
+    check.equal({ entry.name, entry.memory_mib }, { name, memory_mib })
+  end
+end
+
+return cases
