@@ -30,7 +30,7 @@ local function shortened(data, length)
     local targets = math.min(split.targets, tokens)
     return { examples = split.examples, tokens = tokens, targets = targets, lengths = lengths }
   end
-  return { train = cut(data.train), eval = cut(data.eval) } --[[@as Summary]]
+  return setmetatable({ train = cut(data.train), eval = cut(data.eval) }, { __index = data })
 end
 
 ---@param job Job

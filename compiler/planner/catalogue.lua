@@ -40,6 +40,7 @@ local ROWS = {
 ---@type CatalogueEntry[]
 local entries = {}
 for index, row in ipairs(ROWS) do
+  ---@type table<string, any>
   local entry = { measured = row.measured, reserve_mib = row.reserve_mib or CAUTIOUS_RESERVE_MIB }
   for column, field in ipairs(FIELDS) do
     entry[field] = row[column]

@@ -65,7 +65,8 @@ local WHOLE_FIELDS = { capability = true, memory_mib = true, reserve_mib = true 
 ---@param base? CatalogueEntry ours of that name, which fills in what the file leaves out
 ---@return CatalogueEntry
 local function read_entry(file, name, base)
-  local given, entry = file:section(name), { name = base and base.name or name }
+  local given = file:section(name)
+  local entry = { name = base and base.name or name } ---@type table<string, any>
   local defaults = base or { reserve_mib = catalogue.CAUTIOUS_RESERVE_MIB }
   if json.is_array(file:get(name)) then
     file:refuse(name, "an object")
@@ -86,7 +87,7 @@ local function read_entry(file, name, base)
 end
 
 ---@param recipe Recipe
----@return CatalogueEntry[] ours, corrected and extended by the recipe's file
+---@return CatalogueEntry[] entries ours as corrected and extended by the recipe's file
 local function all_entries(recipe)
   local path, ours = recipe.settings.hardware.catalogue, catalogue.entries
   local entries = table.move(ours, 1, #ours, 1, {})
