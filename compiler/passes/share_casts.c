@@ -12,7 +12,7 @@ static bool joins(const Pass *pass, const Instruction *first, const Instruction 
     return is_adapter_cast(pass, other) && other->copy.x.buffer == first->copy.x.buffer;
 }
 
-static void share(Pass *pass, Instruction *first, const Instruction *end) {
+static void share(Pass *pass, Instruction *first, Instruction *end) {
     Graph *graph = pass->graph;
     View span = first->copy.x;
     int64_t span_end = 0, needed = 0;
@@ -27,7 +27,7 @@ static void share(Pass *pass, Instruction *first, const Instruction *end) {
     if (span.columns > 2 * needed)
         return;
     View all = graph_temporary(graph, graph->compute, span);
-    for (Instruction *cast = first + (end - first) - 1; cast >= first; cast--) {
+    for (Instruction *cast = end - 1; cast >= first; cast--) {
         if (!joins(pass, first, cast))
             continue;
         View own = graph_whole(graph, cast->copy.out), home = own;

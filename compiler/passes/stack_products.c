@@ -107,6 +107,7 @@ static void stack_readers(Pass *pass, Instruction *first, View wide) {
 static void stack_addends(Pass *pass, Instruction *first) {
     Stack stack = {.count = 0};
     Instruction *adds[MAX_STACKED], *add;
+    size_t add_count = 0;
     View total = first->dropout_matmul_dx.dx;
     try_to_add(pass->graph, &stack, first);
     while ((add = uses_reader(pass->uses, total, OP_add))) {
@@ -114,13 +115,13 @@ static void stack_addends(Pass *pass, Instruction *first) {
         Instruction *next = uses_private_writer(pass->uses, other, OP_dropout_matmul_dx);
         if (!next || next < first || !try_to_add(pass->graph, &stack, next))
             break;
-        adds[stack.count - 2] = add;
+        adds[add_count++] = add;
         total = add->add.out;
     }
     if (!merge(pass->graph, &stack))
         return;
     *stack.products[0].wide = total;
-    for (size_t i = 0; i + 1 < stack.count; i++)
+    for (size_t i = 0; i < add_count; i++)
         graph_remove(adds[i]);
 }
 
