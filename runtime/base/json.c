@@ -16,20 +16,29 @@ static bool fail_at_offset(const char *text, size_t length, size_t offset, const
     return FAIL(error, "invalid JSON at column %zu: %s", column, cause);
 }
 
+static enum json_tokener_error parse_with(int flags, const char *text, size_t length, json_object **value,
+                                          size_t *end) {
+    json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
+    json_tokener_set_flags(parser, flags | JSON_TOKENER_VALIDATE_UTF8);
+    *value = json_tokener_parse_ex(parser, text, (int)length);
+    *end = json_tokener_get_parse_end(parser);
+    if (json_tokener_get_error(parser) == json_tokener_continue)
+        *value = json_tokener_parse_ex(parser, "", 1); // json-c takes a NUL as the end of the input
+    enum json_tokener_error status = json_tokener_get_error(parser);
+    json_tokener_free(parser);
+    return status;
+}
+
 bool json_parse(const char *text, size_t length, json_object **value, Error *error) {
     *value = NULL;
     if (length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0)
         text += 3, length -= 3;
     if (length > JSON_MAX_FILE_BYTES)
         return FAIL(error, "JSON longer than the limit of %d MiB", JSON_MAX_FILE_BYTES >> 20);
-    json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
-    json_tokener_set_flags(parser, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
-    *value = json_tokener_parse_ex(parser, text, (int)length);
-    size_t end = json_tokener_get_parse_end(parser);
-    if (json_tokener_get_error(parser) == json_tokener_continue)
-        *value = json_tokener_parse_ex(parser, "", 1); // json-c takes a NUL as the end of the input
-    enum json_tokener_error status = json_tokener_get_error(parser);
-    json_tokener_free(parser);
+    size_t end;
+    enum json_tokener_error status = parse_with(JSON_TOKENER_STRICT, text, length, value, &end);
+    if (status == json_tokener_error_parse_utf8_string) // json-c 0.18, when strict, refuses all but ASCII
+        status = parse_with(0, text, length, value, &end);
     if (status == json_tokener_success && end == length)
         return true;
     json_object_put(*value);
