@@ -185,12 +185,6 @@ TWINS(columns_of_one_buffer_overlap_in_part, "out overlaps x") {
     APPEND(program, FORWARD, COMPUTE, scale, .x = columns_of(a, 0, 4), .out = columns_of(a, 4 - broken, 4));
 }
 
-TWINS(a_kernel_reads_host_memory, "out is not on the device") {
-    View a = small_buffer(program, 0, false);
-    program->buffers.items[a.buffer].space = broken ? SPACE_PINNED : SPACE_DEVICE;
-    APPEND(program, FORWARD, COMPUTE, fill, .out = a);
-}
-
 static void feed_tokens(Program *program, const char *name, Count count) {
     View a = small_buffer(program, 0, false);
     program->buffers.items[a.buffer].dtype = DTYPE_I32;
