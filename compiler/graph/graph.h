@@ -34,6 +34,7 @@ enum { TRAINED_VALUE, TRAINED_GRADIENT, TRAINED_PARTS = 4 };
 typedef struct {
     const char *name;
     Site site;
+    View exact; // the shape that files hold; its parts may be padded with zeros
     union {
         struct {
             View value, gradient, mean, variance;
@@ -96,6 +97,10 @@ static inline View shape_with_columns(View shape, int64_t columns) {
 
 View view_rows(View view, int64_t first, int64_t rows);
 View view_columns(View view, int64_t first, int64_t columns);
+
+static inline View view_corner(View view, View shape) {
+    return view_columns(view_rows(view, 0, shape.rows), 0, shape.columns);
+}
 
 void graph_bind(Graph *graph, const char *name, const char *file, View view);
 

@@ -94,7 +94,7 @@ static void print_view(Printer *printer, View view, bool with_type) {
     Bytes *text = printer->text;
     if (binding) {
         print_tensor_name(printer, binding->name);
-        bytes_format(text, "%s", view_end(binding->view) < view_end(view) ? "+next" : "");
+        bytes_format(text, "%s", view_end(binding->view) < view_end(view) ? "+" : "");
     } else {
         print_buffer_name(printer, view);
         if (view.offset)

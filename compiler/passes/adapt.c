@@ -12,32 +12,55 @@ static const AdapterTarget *target_of(const Adapter *adapter, const char *module
     return NULL;
 }
 
-// `bound` limits a new matrix's uniform values.
-static View add_matrix(Graph *graph, const Adapter *adapter, const char *letter, View shape, double bound) {
+// A rank that is no multiple of this sends cuBLASLt to kernels of half the speed. The extra rows of A and
+// columns of B are zero, so their gradients are too, and they stay so.
+enum { RANK_ALIGNMENT = 8 };
+
+typedef struct {
+    const char *letter;
+    View exact, padded; // shapes
+    double bound;       // of a new matrix's uniform values
+} Matrix;
+
+static void initialize(Graph *graph, const Adapter *adapter, const Matrix *matrix, const char *name,
+                       View stored) {
+    Program *program = &graph->program;
+    if (!adapter->saved && matrix->bound == 0) {
+        EMIT(graph, fill, .out = stored);
+        return;
+    }
+    bool is_padded = !views_equal(matrix->exact, matrix->padded);
+    View exact = is_padded ? graph_temporary(graph, DTYPE_F32, matrix->exact) : stored;
+    if (adapter->saved)
+        EMIT(graph, load, .out = exact, .source = program_text(program, "adapter %s", adapter->name),
+             .name = name);
+    else
+        EMIT(graph, random, .out = exact, .scale = matrix->bound,
+             .seed = graph_seed_for(graph, program_text(program, "%s/%s", adapter->name, name)));
+    if (is_padded)
+        EMIT(graph, pad, .x = exact, .out = stored);
+}
+
+// Gives the matrix in the compute type.
+static View add_matrix(Graph *graph, const Adapter *adapter, const Matrix *matrix) {
     Program *program = &graph->program;
     Site use_site = graph->site;
-    const char *name = program_text(program, "base_model.model.%s.lora_%s.weight", use_site.module, letter);
-    View matrix = graph_lasting(graph, DTYPE_F32, USE_ADAPTERS, shape);
+    const char *path = program_text(program, "%s.lora_%s", use_site.module, matrix->letter);
+    const char *name = program_text(program, "base_model.model.%s.weight", path);
+    View stored = graph_lasting(graph, DTYPE_F32, USE_ADAPTERS, matrix->padded);
     graph->site = (Site){BLOCK_LOAD, use_site.layer, use_site.module, AT_END};
-    if (adapter->saved)
-        EMIT(graph, load, .out = matrix, .source = program_text(program, "adapter %s", adapter->name),
-             .name = name);
-    else if (bound > 0)
-        EMIT(graph, random, .out = matrix, .scale = bound,
-             .seed = graph_seed_for(graph, program_text(program, "%s/%s", adapter->name, name)));
-    else
-        EMIT(graph, fill, .out = matrix);
+    initialize(graph, adapter, matrix, name, stored);
     const char *file =
         adapter->trainable ? program_text(program, "%s/" ADAPTER_TENSORS_FILE, adapter->name) : "";
-    graph_bind(graph, name, file, matrix);
+    graph_bind(graph, name, file, view_corner(stored, matrix->exact));
     if (adapter->trainable)
-        LIST_PUSH(graph->trained, (Trained){.name = program_text(program, "%s/%s.lora_%s", adapter->name,
-                                                                 use_site.module, letter),
+        LIST_PUSH(graph->trained, (Trained){.name = program_text(program, "%s/%s", adapter->name, path),
                                             .site = graph->site,
-                                            .value = matrix});
+                                            .exact = matrix->exact,
+                                            .value = stored});
     graph->site = use_site;
-    View staged = graph_temporary(graph, graph->compute, shape);
-    EMIT(graph, copy, .x = matrix, .out = staged);
+    View staged = graph_temporary(graph, graph->compute, stored);
+    EMIT(graph, copy, .x = stored, .out = staged);
     return staged;
 }
 
@@ -48,7 +71,7 @@ static View project(Graph *graph, View x, View weight) {
 }
 
 static View low_rank_update(Graph *graph, const Adapter *adapter, const AdapterTarget *target, View x,
-                            int64_t outputs) {
+                            int64_t outputs, int64_t padded_rank) {
     if (adapter->dropout > 0) {
         View kept = graph_temporary_like(graph, x);
         const char *site = program_text(&graph->program, "%s/%s/dropout", adapter->name, target->module);
@@ -56,11 +79,13 @@ static View low_rank_update(Graph *graph, const Adapter *adapter, const AdapterT
              .rate = adapter->dropout, .site = graph_seed_for(graph, site));
         x = kept;
     }
-    View a =
-        add_matrix(graph, adapter, "A", shape_fixed(target->rank, x.columns), 1 / sqrt((double)x.columns));
-    View narrow = project(graph, x, a), scaled = graph_temporary_like(graph, narrow);
+    const Matrix a = {"A", shape_fixed(target->rank, x.columns), shape_fixed(padded_rank, x.columns),
+                      1 / sqrt((double)x.columns)};
+    const Matrix b = {"B", shape_fixed(outputs, target->rank), shape_fixed(outputs, padded_rank), 0};
+    View narrow = project(graph, x, add_matrix(graph, adapter, &a)),
+         scaled = graph_temporary_like(graph, narrow);
     EMIT(graph, scale, .x = narrow, .out = scaled, .factor = target->scale);
-    return project(graph, scaled, add_matrix(graph, adapter, "B", shape_fixed(outputs, target->rank), 0));
+    return project(graph, scaled, add_matrix(graph, adapter, &b));
 }
 
 static void adapt_product(Graph *graph, const Learning *learning, Instruction *product) {
@@ -72,7 +97,8 @@ static void adapt_product(Graph *graph, const Learning *learning, Instruction *p
         if (!target)
             continue;
         View so_far = *last_out = graph_temporary_like(graph, result);
-        View update = low_rank_update(graph, adapter, target, product->matmul.a, result.columns);
+        int64_t padded_rank = learning->fuse ? round_up(target->rank, RANK_ALIGNMENT) : target->rank;
+        View update = low_rank_update(graph, adapter, target, product->matmul.a, result.columns, padded_rank);
         EMIT(graph, add, .a = so_far, .b = update, .out = result);
         last_out = &graph->emitted.items[graph->emitted.count - 1].instruction.add.out;
     }

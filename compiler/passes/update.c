@@ -3,7 +3,8 @@
 
 static View add_state(Graph *graph, const Trained *trained, const char *suffix) {
     View state = graph_lasting(graph, DTYPE_F32, USE_OPTIMIZER, trained->value);
-    graph_bind(graph, program_text(&graph->program, "%s.%s", trained->name, suffix), OPTIMIZER_FILE, state);
+    graph_bind(graph, program_text(&graph->program, "%s.%s", trained->name, suffix), OPTIMIZER_FILE,
+               view_corner(state, trained->exact));
     return state;
 }
 

@@ -1,7 +1,7 @@
 // matmul through cuBLASLt, accumulating in fp32, with a plain kernel for what cuBLASLt cannot express.
 //
 // cuBLASLt is column-major, so it is asked for out^T = b^T a^T. The algorithm is the first that its heuristic
-// offers, which depends on the Problem alone; nothing is timed, so runs repeat.
+// offers for a problem of about that size, which depends on nothing else; nothing is timed, so runs repeat.
 #include "kernels/cuda/matmul.cuh"
 
 #include <cublasLt.h>
@@ -140,6 +140,47 @@ static const char *choose(MatmulLibrary &library, Descriptors &descriptors, Choi
     return nullptr;
 }
 
+// Up to one of four sizes in each octave.
+static void round_rows(Layout &layout) {
+    int64_t step = 1;
+    while (layout.rows > 8 * step)
+        step *= 2;
+    layout.rows = divide_up(layout.rows, step) * step;
+}
+
+// Asking the heuristic takes the host up to a millisecond, and packed micro-batches all differ in their token
+// counts. Those are the rows of a and, after a transposition, of b, or otherwise of out.
+static Problem with_tokens_rounded(Problem problem) {
+    round_rows(problem.a);
+    if (problem.transpose_a) {
+        round_rows(problem.b);
+    } else {
+        round_rows(problem.addend);
+        round_rows(problem.out);
+    }
+    return problem;
+}
+
+// Gives the algorithm of the rounded problem if that can do the exact one, and else the exact one's own.
+static const char *choose_nearby(MatmulLibrary &library, const Problem &exact, Descriptors &descriptors,
+                                 Choice &choice) {
+    choice.problem = exact.transpose_a && exact.transpose_b ? exact : with_tokens_rounded(exact);
+    if (memcmp(&choice.problem, &exact, sizeof exact) != 0) {
+        Descriptors rounded;
+        cublasLtMatmulHeuristicResult_t needs = {};
+        TRY(describe(choice.problem, rounded));
+        TRY(choose(library, rounded, choice));
+        if (choice.supported &&
+            cublasLtMatmulAlgoCheck(library.handle, &descriptors.operation, &descriptors.b, &descriptors.a,
+                                    &descriptors.addend, &descriptors.out, &choice.algorithm,
+                                    &needs) == CUBLAS_STATUS_SUCCESS &&
+            needs.workspaceSize <= (size_t)exact.workspace_bytes)
+            return nullptr;
+    }
+    choice.problem = exact;
+    return choose(library, descriptors, choice);
+}
+
 // A thread takes one element of out.
 static const char *matmul_plain(const matmul_args &op, const Launch &launch) {
     AnyView a(op.a), b(op.b), addend(op.addend), out(op.out);
@@ -174,12 +215,12 @@ const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
         TRY(cuda_copy({addend, op.out}, launch));
         addend = op.out;
     }
-    Choice choice = {};
-    choice.problem = {layout_of(op.a), layout_of(op.b), layout_of(addend), layout_of(op.out),
-                      op.transpose_a,  op.transpose_b,  op.scratch.columns};
+    Problem problem = {layout_of(op.a), layout_of(op.b), layout_of(addend), layout_of(op.out),
+                       op.transpose_a,  op.transpose_b,  op.scratch.columns};
     Descriptors descriptors;
-    TRY(describe(choice.problem, descriptors));
-    TRY(choose(*launch.matmul, descriptors, choice));
+    Choice choice = {};
+    TRY(describe(problem, descriptors));
+    TRY(choose_nearby(*launch.matmul, problem, descriptors, choice));
     if (!choice.supported)
         return matmul_plain(op, launch);
     float alpha = (float)op.alpha, beta = has_addend ? addend_factor(op.out.dtype) : 0;

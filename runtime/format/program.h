@@ -72,7 +72,8 @@ typedef struct {
 #define ADAPTER_TENSORS_FILE "adapter_model.safetensors" // in a folder named after the adapter
 #define OPTIMIZER_FILE "optimizer.safetensors"
 
-// A named tensor. A checkpoint holds it under that name in `file`, unless `file` is "".
+// A named tensor; any gaps between its rows hold zeros. A checkpoint holds it under that name in `file`,
+// unless `file` is "".
 typedef struct {
     const char *name, *file;
     View view;

@@ -10,23 +10,40 @@ static Tensor bound_tensor(const Engine *engine, const Binding *binding) {
     return view_bind(program, binding->view, program->capacity, engine->machine.arenas);
 }
 
+// The tensor and the gaps between its rows, as one row.
+static Tensor with_gaps(Tensor tensor) {
+    int64_t elements = (tensor.rows - 1) * tensor.stride + tensor.columns;
+    return (Tensor){tensor.data, 1, elements, elements, tensor.dtype};
+}
+
 typedef struct {
     FILE *stream;
-    bool holds_floats, finite;
+    Tensor tensor;
+    int64_t received_bytes;
+    bool finite;
 } TensorWriter;
 
 static void write_piece(void *context, const void *piece, int64_t bytes) {
     TensorWriter *writer = context;
-    for (size_t i = 0; writer->holds_floats && i < bytes / sizeof(float); i++)
+    const Tensor *tensor = &writer->tensor;
+    for (size_t i = 0; tensor->dtype == DTYPE_F32 && i < bytes / sizeof(float); i++)
         writer->finite &= isfinite(((const float *)piece)[i]) != 0;
-    fwrite(piece, 1, bytes, writer->stream);
+    int64_t stride_bytes = tensor->stride * dtype_bytes(tensor->dtype);
+    int64_t row_bytes = tensor->columns * dtype_bytes(tensor->dtype);
+    for (int64_t done = 0, into_row; done < bytes; done += stride_bytes - into_row) {
+        into_row = (writer->received_bytes + done) % stride_bytes;
+        fwrite((const char *)piece + done, 1, MAX(0, MIN(row_bytes - into_row, bytes - done)),
+               writer->stream);
+    }
+    writer->received_bytes += bytes;
 }
 
 // A step's loss and gradient norm come before its update, so only this check sees the newest one.
 static bool write_tensor(Engine *engine, const Binding *binding, FILE *stream, Error *error) {
     Tensor tensor = bound_tensor(engine, binding);
-    TensorWriter writer = {stream, tensor.dtype == DTYPE_F32, .finite = true};
-    return machine_download(&engine->machine, STREAM_COMPUTE, tensor, write_piece, &writer, error) &&
+    TensorWriter writer = {stream, tensor, .finite = true};
+    return machine_download(&engine->machine, STREAM_COMPUTE, with_gaps(tensor), write_piece, &writer,
+                            error) &&
            (writer.finite || FAIL(error, "the last update left %s not finite" DIVERGED, binding->name));
 }
 
@@ -61,6 +78,22 @@ static bool write_tensors(Engine *engine, const char *file, const char *path, Er
     return ok;
 }
 
+static bool read_tensor(Machine *machine, Tensor tensor, const StoredTensor *stored, Error *error) {
+    if (tensor.stride == tensor.columns)
+        return machine_load(machine, STREAM_COMPUTE, tensor, stored, error);
+    int64_t unit = dtype_bytes(tensor.dtype);
+    char *dense = allocate(tensor.rows * tensor.columns, unit),
+         *spread = allocate(with_gaps(tensor).columns, unit);
+    bool ok = stored_read(stored, 0, tensor.rows * tensor.columns, tensor.dtype, dense, error);
+    for (int64_t row = 0; row < tensor.rows; row++)
+        memcpy(spread + row * tensor.stride * unit, dense + row * tensor.columns * unit,
+               tensor.columns * unit);
+    ok = ok && machine_upload(machine, STREAM_COMPUTE, with_gaps(tensor), spread, error);
+    free(dense);
+    free(spread);
+    return ok;
+}
+
 static bool read_tensors(Engine *engine, const char *file, const char *path, Error *error) {
     TensorStore store = {0};
     bool ok = store_open_file(&store, path, error);
@@ -69,7 +102,7 @@ static bool read_tensors(Engine *engine, const char *file, const char *path, Err
             continue;
         Tensor tensor = bound_tensor(engine, binding);
         const StoredTensor *stored = store_find(&store, binding->name, tensor.rows, tensor.columns, error);
-        ok = stored && machine_load(&engine->machine, STREAM_COMPUTE, tensor, stored, error);
+        ok = stored && read_tensor(&engine->machine, tensor, stored, error);
     }
     store_close(&store);
     return ok;
