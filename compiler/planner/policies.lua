@@ -153,19 +153,33 @@ local function lowest(candidates, score)
   return best
 end
 
+---Those within the layer's share of the host or, if the pins allow none, those that exceed it least.
+---@param layer LayerPrices
+---@param terms Terms
+---@return Policy[]
+local function candidates_for(layer, terms)
+  local all, least_host_bytes = {}, math.huge
+  for _, split in ipairs(splits_of(layer, terms)) do
+    for _, streamed in ipairs(allowed(terms.pins.stream_weights, terms.uses_host)) do
+      all[#all + 1] = price(layer, split, streamed, terms)
+      least_host_bytes = math.min(least_host_bytes, all[#all].host_bytes)
+    end
+  end
+  local candidates = {}
+  for _, policy in ipairs(all) do
+    if policy.host_bytes <= math.max(terms.host_bytes, least_host_bytes) then
+      candidates[#candidates + 1] = policy
+    end
+  end
+  return candidates
+end
+
 ---@param layer LayerPrices
 ---@param terms Terms
 ---@return Policy[] frontier from the fastest on, each freeing bytes more dearly than the one before
 ---@return Policy thriftiest with the least on the device, transfers in flight included
 function policies.of(layer, terms)
-  local all, within_host = {}, {}
-  for _, split in ipairs(splits_of(layer, terms)) do
-    for _, streamed in ipairs(allowed(terms.pins.stream_weights, terms.uses_host)) do
-      all[#all + 1] = price(layer, split, streamed, terms)
-      within_host[#within_host + 1] = all[#all].host_bytes <= terms.host_bytes and all[#all] or nil
-    end
-  end
-  local candidates = #within_host > 0 and within_host or all
+  local candidates = candidates_for(layer, terms)
   local current = lowest(candidates, function(policy)
     return policy.seconds, policy.resident_bytes
   end)

@@ -178,8 +178,10 @@ local function find_fit(state)
       return candidate
     end
     candidate.graph:release()
-    local excess, bytes = candidate.total_bytes - capacity, climb.ladder.rungs[climb.rung].bytes
-    climb.rung = climb.rung + 1
+    local rungs, excess = climb.ladder.rungs, candidate.total_bytes - capacity
+    local bytes = rungs[climb.rung].bytes
+    -- A ladder already spares the host all that the pins let it, so climbing on would not help there.
+    climb.rung = excess > 0 and climb.rung + 1 or #rungs + 1
     climb_to(climb, bytes - excess)
   end
 end

@@ -164,6 +164,14 @@ def test_advice_lifts_pins_and_quantizes(recipe):
     assert marks == {"execution": False, "hardware.memory": False, "quant": True}
 
 
+@pytest.mark.parametrize("pins", [(), ("execution.stream_weights=true",)], ids=str)
+def test_a_short_host_is_told_the_least_that_would_do(recipe, pins):
+    refused = explain(recipe, *pins, "hardware.host_memory=100MiB", status=3)
+    needed = refused["devices"][0]["host_bytes"]
+    compiled(recipe, *pins, cap(needed, "host_memory"))
+    compiled(recipe, *pins, cap(needed - MIB, "host_memory"), status=3)
+
+
 def test_advice_for_a_short_host(recipe):
     marks = followed_advice(recipe, "hardware.host_memory=100MiB", lacking="the host's memory")
     assert marks == {"hardware.host_memory": False}
