@@ -9,8 +9,8 @@
 static const char GRAPH[] = "qlc.graph";
 
 Graph *graph_push(lua_State *lua) {
-    Graph *graph =
-        lua_newuserdatauv(lua, sizeof *graph, 1); // its user value: the graph that it was copied from
+    // The user value holds the graph that this one was copied from, which owns its strings.
+    Graph *graph = lua_newuserdatauv(lua, sizeof *graph, 1);
     *graph = (Graph){0};
     luaL_setmetatable(lua, GRAPH);
     return graph;
@@ -59,16 +59,15 @@ static int push_value(lua_State *lua, const Graph *graph, View view) {
 }
 
 static View check_value(lua_State *lua, const Graph *graph, int index) {
+    index = lua_absindex(lua, index);
     luaL_checktype(lua, index, LUA_TTABLE);
-    lua_getfield(lua, lua_absindex(lua, index), "buffer");
-    lua_getfield(lua, index < 0 ? index - 1 : index, "count");
+    lua_getfield(lua, index, "buffer");
+    lua_getfield(lua, index, "count");
     lua_Integer number = luaL_checkinteger(lua, -2);
     luaL_argcheck(lua, number > 0 && (size_t)number < graph->program.buffers.count, index, "not a value");
-    const Buffer *buffer = &graph->program.buffers.items[number];
     Count count = (Count)check_name(lua, -1, COUNT_NAMES, COUNT_KINDS);
     lua_pop(lua, 2);
-    return (View){(int32_t)number, count, .rows = buffer->rows, .columns = buffer->columns,
-                  .stride = buffer->columns};
+    return graph_whole(graph, (View){.buffer = (int32_t)number, .count = count});
 }
 
 // new(capacity, compute_dtype, stored_dtype, seed)
@@ -110,6 +109,7 @@ static int feed(lua_State *lua) {
 
 // graph:weight(name, rows, columns, [kind, number]): from the model's files, or "normal" or "constant".
 static int weight(lua_State *lua) {
+    enum { STORED, NORMAL };
     static const char *const KINDS[] = {"stored", "normal", "constant", NULL};
     Graph *graph = graph_check(lua, 1);
     const char *name = program_text(&graph->program, "%s", luaL_checkstring(lua, 2));
@@ -118,9 +118,9 @@ static int weight(lua_State *lua) {
     View view = graph_lasting(graph, graph->compute, USE_WEIGHTS, shape);
     graph_bind(graph, name, "", view);
     graph->site.block = BLOCK_LOAD;
-    if (kind == 0)
+    if (kind == STORED)
         EMIT(graph, load, .out = view, .source = "model", .name = name);
-    else if (kind == 1)
+    else if (kind == NORMAL)
         EMIT(graph, random, .out = view, .seed = (int64_t)(hash_bytes(name, strlen(name), 0) >> 16),
              .normal = 1, .scale = lua_tonumber(lua, 6));
     else

@@ -82,9 +82,10 @@ static int push_bytes(lua_State *lua, Bytes bytes) {
 }
 
 static Inspection check_inspection(lua_State *lua, int index, Bytes *dumps) {
+    enum { CHECKED, TRIAL, DUMPED };
     static const char *const MODES[] = {"checked", "trial", "dumped", NULL};
     int mode = luaL_checkoption(lua, index, "checked", MODES);
-    return (Inspection){.trial = mode == 1, .dumps = mode == 2 ? dumps : NULL};
+    return (Inspection){.trial = mode == TRIAL, .dumps = mode == DUMPED ? dumps : NULL};
 }
 
 // graph:derive(learning, [mode]): the dumps.

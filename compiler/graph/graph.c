@@ -158,6 +158,7 @@ bool graph_is_movable(const Graph *graph, View view) {
            view.rows == buffer->rows && view.columns == buffer->columns && view.stride == buffer->columns;
 }
 
+// By block, and then by a position from AT_START to AT_END.
 static int64_t order_of(int32_t block, int64_t position) {
     return ((int64_t)block << 33) + position;
 }
@@ -192,9 +193,13 @@ static void merge_emitted(Graph *graph) {
 
 static void drop_removed(Instructions *list) {
     Instruction *next = list->items;
-    FOR_EACH (instruction, *list)
-        if (instruction->op != OP_COUNT && next++ != instruction)
-            next[-1] = *instruction;
+    FOR_EACH (instruction, *list) {
+        if (instruction->op == OP_COUNT)
+            continue;
+        if (next != instruction)
+            *next = *instruction;
+        next++;
+    }
     list->count = next - list->items;
 }
 

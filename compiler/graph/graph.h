@@ -1,4 +1,4 @@
-// The compiler's graph: a Program being rewritten. Until the in-place pass it is in SSA form, in that each
+// The compiler's graph: a Program being rewritten. Until `reuse_inputs` it is in SSA form, in that each
 // part of a buffer that is not lasting has one writer.
 //
 // A pass reads the instructions through `uses`, edits or removes them where they lie, emits new ones and
@@ -59,7 +59,7 @@ typedef struct {
     Dtype stored;  // of weights on their way to being quantized
     uint64_t seed;
     View loss;
-    LIST(Trained) trained; // from `adapt` on, each A followed by its B
+    LIST(Trained) trained; // each A followed by its B, until `add_update` puts the A's first
 } Graph;
 
 void graph_init(Graph *graph, const int64_t capacity[COUNT_KINDS], Dtype compute, Dtype stored,

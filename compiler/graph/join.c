@@ -3,7 +3,10 @@
 enum { LINE_BYTES = 128, SHORT_ROW_BYTES = 1024 };
 
 static View grown(View whole, View part, Axis axis) {
-    *(axis == BY_ROWS ? &whole.rows : &whole.columns) += axis == BY_ROWS ? part.rows : part.columns;
+    if (axis == BY_ROWS)
+        whole.rows += part.rows;
+    else
+        whole.columns += part.columns;
     return whole;
 }
 

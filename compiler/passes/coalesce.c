@@ -31,9 +31,11 @@ static bool can_extend(const Instruction *run, const Instruction *next) {
         memcmp(instruction_attributes(run), instruction_attributes(next),
                info->attribute_count * sizeof(Attribute)) != 0)
         return false;
-    for (int i = 0; i < info->operand_count; i++)
-        if (!(i < elementwise ? continues : views_equal)(run->operands[i], next->operands[i]))
+    for (int i = 0; i < info->operand_count; i++) {
+        View before = run->operands[i], after = next->operands[i];
+        if (i < elementwise ? !continues(before, after) : !views_equal(before, after))
             return false;
+    }
     return true;
 }
 

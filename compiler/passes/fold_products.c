@@ -134,8 +134,10 @@ static void stage_weights(Graph *graph, const Sum *sum, Blocks blocks, Extent ou
     const Term *term = sum->terms, *last = &sum->terms[sum->term_count - 1];
     int64_t filled = 0;
     graph_follow(graph, sum->root);
-    for (; term < sum->terms + sum->frozen_count; filled += term++->product->a.columns)
+    for (; term < sum->terms + sum->frozen_count; term++) {
         stage_frozen(graph, term, block_at(blocks, outputs, (Extent){filled, term->product->a.columns}));
+        filled += term->product->a.columns;
+    }
     View rest = block_at(blocks, outputs, (Extent){filled, inputs - filled});
     if (term > last && filled < inputs)
         EMIT(graph, fill, .out = rest);
@@ -166,9 +168,11 @@ static View build_blocks(Graph *graph, const Sum *sums, size_t count, View a, Vi
     int64_t adapter_first = 0, output_first = 0;
     for (size_t i = 0; i < sums[0].frozen_count; i++)
         adapter_first += sums[0].terms[i].product->a.columns;
-    for (const Sum *sum = sums; sum < sums + count; output_first += sum++->out.columns)
+    for (const Sum *sum = sums; sum < sums + count; sum++) {
         stage_weights(graph, sum, blocks, (Extent){output_first, sum->out.columns}, a.columns,
                       &adapter_first);
+        output_first += sum->out.columns;
+    }
     return blocks.view;
 }
 

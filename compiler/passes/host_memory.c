@@ -60,8 +60,7 @@ static void move_to_host(Graph *graph, View view) {
     graph->program.buffers.items[view.buffer].space = SPACE_PINNED;
 }
 
-// Points the block's reads of `stored` at a new device buffer. Gives the first reader, or -1 if there is
-// none.
+// Points the block's reads of `stored` at a new device buffer. Gives the first reader's position, or -1.
 static int64_t read_from_copy(Mover *mover, View stored, int32_t block, View *copy) {
     int64_t first = -1;
     FOR_EACH (read, uses_reads(&mover->graph->uses, stored)) {

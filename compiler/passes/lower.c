@@ -90,14 +90,20 @@ static void dump(const Program *program, const char *stage, Bytes *dumps) {
     print_program(program, false, dumps);
 }
 
+static bool run_stage(Pass *pass, const Stage *stage, bool verify) {
+    if (!run_pass(pass, stage->run))
+        return false;
+    if ((stage->flags & UNORDERED) && !pass->idle && !run_pass(pass, schedule))
+        return false;
+    return !verify || verify_instructions(&pass->graph->program, pass->error);
+}
+
 static bool run_stages(Pass *pass, const Stage *stages, bool fuse, Inspection inspection) {
     const Program *program = &pass->graph->program;
     for (const Stage *stage = stages; stage->run; stage++) {
         if ((stage->flags & FUSION) && !fuse)
             continue;
-        if (!run_pass(pass, stage->run) ||
-            ((stage->flags & UNORDERED) && !pass->idle && !run_pass(pass, schedule)) ||
-            !(inspection.trial || verify_instructions(program, pass->error)))
+        if (!run_stage(pass, stage, !inspection.trial))
             return FAIL_AT(pass->error, "pass %s", stage->name);
         dump(program, stage->name, inspection.dumps);
     }
@@ -116,8 +122,12 @@ bool lower_step(Graph *graph, const Choices *choices, Inspection inspection, Err
     Pass pass = {graph, &graph->uses, .choices = choices, .error = error};
     if (!run_stages(&pass, LOWERING, false, inspection))
         return false;
-    for (Space space = 0; inspection.trial && space < SPACE_COUNT; space++)
-        graph->program.arena_bytes[space] = measure_peak(&graph->program, space, (int64_t[USE_KINDS]){0});
-    return inspection.trial || (run_stages(&pass, PLACING, false, inspection) &&
-                                (verify_placement(&graph->program, error) || FAIL_AT(error, "pass place")));
+    if (inspection.trial) {
+        for (Space space = 0; space < SPACE_COUNT; space++)
+            graph->program.arena_bytes[space] = measure_peak(&graph->program, space, (int64_t[USE_KINDS]){0});
+        return true;
+    }
+    if (!run_stages(&pass, PLACING, false, inspection))
+        return false;
+    return verify_placement(&graph->program, error) || FAIL_AT(error, "pass place");
 }

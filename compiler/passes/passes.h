@@ -48,8 +48,8 @@ typedef struct {
     int64_t staging_bytes, workspace_bytes;
 } Choices;
 
-// With `dumps`, each pass's result is appended there. A trial is for the planner: it
-// verifies and places nothing, and gives each arena its lower bound.
+// With `dumps`, each pass's result is appended there. A trial is for the planner: it neither verifies nor
+// places, and gives each arena its lower bound.
 typedef struct {
     Bytes *dumps;
     bool trial;
@@ -67,7 +67,7 @@ typedef struct {
     const Choices *choices;   // in the second
     Error *error;
     bool failed;
-    bool idle; // set by a pass that changed no instruction and no operand's buffer, to spare the commit
+    bool idle; // set by a pass that leaves `uses` true and nothing to merge, to spare the commit
 } Pass;
 
 typedef void PassFunction(Pass *pass);

@@ -53,6 +53,8 @@ static void remake(Recomputation *state, View value) {
 void recompute(Pass *pass) {
     Graph *graph = pass->graph;
     pass->idle = !pass->choices->recomputed.count;
+    if (pass->idle)
+        return;
     Instruction *instructions = graph->program.instructions.items;
     size_t buffers = graph->program.buffers.count;
     bool *dropped = allocate(buffers, sizeof *dropped);

@@ -13,6 +13,7 @@ typedef struct {
 
 typedef void Visitor(Scheduler *scheduler, const Instruction *instruction);
 
+// The writers of what it reads. Of a total that it adds into, only the earlier writers count.
 static void for_each_source(Scheduler *scheduler, const Instruction *instruction, Visitor *visit) {
     FOR_EACH_OPERAND (view, role, instruction) {
         if (!role->read || !graph_is_temporary(scheduler->pass->graph, *view))
@@ -34,7 +35,7 @@ static void mark_live(Scheduler *scheduler, const Instruction *instruction) {
 
 static void put(Scheduler *scheduler, const Instruction *instruction) {
     State *state = &scheduler->states[instruction - scheduler->old];
-    if (*state == OPEN)
+    if (*state == OPEN) // met again among its own sources
         scheduler->pass->failed = !FAIL(scheduler->pass->error, "%s of %s depends on itself",
                                         OPS[instruction->op].name, instruction->module);
     if (*state != LIVE)
@@ -74,7 +75,7 @@ void schedule(Pass *pass) {
         for (size_t i = range.first; i < range.end; i++)
             if (!can_wait(pass->graph, &scheduler.old[i]))
                 put(&scheduler, &scheduler.old[i]);
-        for (size_t i = range.first; i < range.end; i++)
+        for (size_t i = range.first; i < range.end; i++) // those that only a later block reads
             put(&scheduler, &scheduler.old[i]);
     }
     free(scheduler.states);

@@ -98,7 +98,9 @@ local function larger_gpu(job, smallest)
   for _, entry in ipairs(catalogue.entries) do
     local enough = (entry.memory_mib - entry.reserve_mib) * MIB >= needed and entry.name ~= job.device.name
       and entry.capability >= (job.device.least_capability or math.huge)
-    best = enough and (not best or entry.memory_mib < best.memory_mib) and entry or best
+    if enough and (not best or entry.memory_mib < best.memory_mib) then
+      best = entry
+    end
   end
   -- Under a cap that the card itself could lift, raise_caps has said all there is to say.
   if not best or smallest.total_bytes <= job.device.card_bytes then
@@ -136,9 +138,13 @@ local function lower_rank(job)
 end
 
 local REMEDIES = {
-  { unpin }, { raise_caps }, { free_the_host },
-  { quantize, changes_learning = true }, { shorten, changes_learning = true, changes_data = true },
-  { lower_rank, changes_learning = true }, { larger_gpu },
+  { tries = unpin },
+  { tries = raise_caps },
+  { tries = free_the_host },
+  { tries = quantize, changes_learning = true },
+  { tries = shorten, changes_learning = true, changes_data = true },
+  { tries = lower_rank, changes_learning = true },
+  { tries = larger_gpu },
 }
 
 ---@param job Job
@@ -163,7 +169,11 @@ local function mildest_fit(job, tries)
   while found and low < high do
     local middle = (low + high) // 2
     local candidate = attempt(job, tries[middle])
-    low, high, found = candidate and low or middle + 1, candidate and middle or high, candidate or found
+    if candidate then
+      high, found = middle, candidate
+    else
+      low = middle + 1
+    end
   end
   return found and tries[high], found
 end
@@ -174,15 +184,17 @@ end
 function advice.find(job, smallest)
   local found = {}
   for _, remedy in ipairs(REMEDIES) do
-    local tries = #found < MOST_ADVICE and remedy[1](job, smallest) or {}
+    local tries = #found < MOST_ADVICE and remedy.tries(job, smallest) or {}
     local assignments, candidate = mildest_fit(job, tries)
     if assignments and remedy.changes_data then -- cut short, rows may be left with only their prompts
       candidate = attempt(job, assignments, true)
     end
-    found[#found + 1] = candidate and {
-      set = assignments, changes_learning = remedy.changes_learning or false,
-      total_bytes = candidate.total_bytes,
-    }
+    if candidate then
+      found[#found + 1] = {
+        set = assignments, changes_learning = remedy.changes_learning or false,
+        total_bytes = candidate.total_bytes,
+      }
+    end
   end
   return found
 end

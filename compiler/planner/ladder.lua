@@ -63,16 +63,17 @@ end
 
 ---Fills in the ladder's first and thriftiest policies, pricing each distinct layer once.
 ---@param ladder Ladder
----@param prices Prices
 ---@param terms Terms
 ---@return Move[]
-local function layer_moves(ladder, prices, terms)
-  local moves, known = {}, {}
-  for number, layer in ipairs(prices.layers) do
+local function layer_moves(ladder, terms)
+  local moves, frontiers, thriftiest = {}, {}, {}
+  for number, layer in ipairs(ladder.prices.layers) do
     local key = signature(layer)
-    known[key] = known[key] or { policies.of(layer, terms) }
-    local frontier, slope = known[key][1], 0
-    ladder.first[number], ladder.thriftiest[number] = frontier[1], known[key][2]
+    if not frontiers[key] then
+      frontiers[key], thriftiest[key] = policies.of(layer, terms)
+    end
+    local frontier, slope = frontiers[key], 0
+    ladder.first[number], ladder.thriftiest[number] = frontier[1], thriftiest[key]
     for index = 2, #frontier do
       local from, to = frontier[index - 1], frontier[index]
       local freed, seconds = from.resident_bytes - to.resident_bytes, to.seconds - from.seconds
@@ -86,11 +87,11 @@ local function layer_moves(ladder, prices, terms)
 end
 
 ---@param ladder Ladder
----@param prices Prices
 ---@param layers Policy[]
 ---@param host_embeddings boolean
 ---@return Rung
-local function rung_of(ladder, prices, layers, host_embeddings)
+local function rung_of(ladder, layers, host_embeddings)
+  local prices = ladder.prices
   local bytes = prices.lasting_bytes - (host_embeddings and prices.embedding_bytes or 0)
   local seconds = prices.head_s + prices.other_s + (host_embeddings and ladder.lookup_s or 0)
   for number, layer in ipairs(prices.layers) do
@@ -114,7 +115,7 @@ function ladders.build(job, graph, shape, host_bytes)
   local pinned = prices.embedding_bytes > 0 and pins.host_embeddings == true
   local movable = prices.embedding_bytes > 0 and pins.host_embeddings == nil and uses_host
     and prices.embedding_bytes <= host_bytes
-  local moves = layer_moves(ladder, prices, {
+  local moves = layer_moves(ladder, {
     pins = pins, uses_host = uses_host, link_bytes_per_s = device.link_bytes_per_s,
     host_bytes = (host_bytes - ((pinned or movable) and prices.embedding_bytes or 0)) / #prices.layers,
     capacity_tokens = shape.capacity.tokens, fill = shape.load.tokens / shape.capacity.tokens,
@@ -129,7 +130,7 @@ function ladders.build(job, graph, shape, host_bytes)
   table.sort(moves, function(a, b)
     return a.slope < b.slope or (a.slope == b.slope and a.order < b.order)
   end)
-  local rungs = { rung_of(ladder, prices, ladder.first, pinned) }
+  local rungs = { rung_of(ladder, ladder.first, pinned) }
   for index, move in ipairs(moves) do
     local below = rungs[index]
     rungs[index + 1] = {
@@ -138,9 +139,10 @@ function ladders.build(job, graph, shape, host_bytes)
       bytes = below.bytes - move.freed, step_s = below.step_s + move.seconds * shape.micro_batches,
     }
   end
-  local last = rung_of(ladder, prices, ladder.thriftiest, pinned or movable)
+  local last = rung_of(ladder, ladder.thriftiest, pinned or movable)
   last.thriftiest, last.step_s = true, math.max(last.step_s, rungs[#rungs].step_s)
-  rungs[#rungs + 1], ladder.rungs = last, rungs
+  table.insert(rungs, last)
+  ladder.rungs = rungs
   return ladder
 end
 

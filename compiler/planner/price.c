@@ -1,5 +1,4 @@
-// Reads a derived step as the search needs it: what each layer costs, and what it saves for its backward
-// pass.
+// Prices a derived step for the search: what each layer costs, and what it saves for its backward pass.
 #include <string.h>
 
 #include "compiler/passes/passes.h"

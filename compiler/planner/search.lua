@@ -86,8 +86,12 @@ local function choices_at(job, ladder, rung)
   local shape, fixed = ladder.shape, FIXED[job.device.backend]
   local buffers, streamed, keeping = { keep = {}, offload = {}, recompute = {} }, {}, {}
   for number, policy in ipairs(ladders.policies_at(ladder, rung)) do
-    streamed[#streamed + 1] = policy.streamed and number - 1 or nil
-    keeping[#keeping + 1] = policy.keeps_inputs and number - 1 or nil
+    if policy.streamed then
+      table.insert(streamed, number - 1)
+    end
+    if policy.keeps_inputs then
+      table.insert(keeping, number - 1)
+    end
     for index, value in ipairs(ladder.prices.layers[number].saved) do
       local list = buffers[policy.fates[index]]
       table.move(value.buffers, 1, #value.buffers, #list + 1, list)

@@ -51,7 +51,9 @@ local function token_capacities(job)
   end
   local capacities, examples = {}, #sums
   while examples > 1 and sums[examples] > longest and #capacities + 1 < MOST_CAPACITIES do
-    capacities[#capacities + 1] = sums[examples] <= MOST_TOKENS[job.device.backend] and sums[examples] or nil
+    if sums[examples] <= MOST_TOKENS[job.device.backend] then
+      capacities[#capacities + 1] = sums[examples]
+    end
     examples = (examples + 1) // 2
   end
   capacities[#capacities + 1] = longest
@@ -88,21 +90,31 @@ local function chunk_rows(tokens, rows)
 end
 
 ---@param job Job
+---@return number keys that a training token attends to, on average
+local function mean_keys_per_query(job)
+  local scores = 0
+  for _, length in ipairs(job.data.train.lengths) do
+    scores = scores + length * (length + 1) / 2
+  end
+  return scores / job.data.train.tokens
+end
+
+---@param job Job
 ---@return Shape[] the largest first and the smallest last
 function shapes.list(job)
-  local pins, list, seen, pairs_seen = job.recipe.settings.execution, {}, {}, 0
-  for _, length in ipairs(job.data.train.lengths) do
-    pairs_seen = pairs_seen + length * (length + 1) / 2
-  end
+  local pins, keys_per_query = job.recipe.settings.execution, mean_keys_per_query(job)
+  local list, seen = {}, {}
   for _, tokens in ipairs(token_capacities(job)) do
     for _, chunking in ipairs(CHUNKINGS[job.device.backend]) do
-      local shape = unchunked(job, tokens, pairs_seen / job.data.train.tokens)
+      local shape = unchunked(job, tokens, keys_per_query)
       shape.head_rows = chunk_rows(tokens, pins.head_rows or chunking.head)
       -- Every chunk dequantizes the MLP's weights again, so the search stops at eight of them.
       local mlp_rows = chunking.mlp and math.max(chunking.mlp, math.ceil(tokens / 8))
       shape.mlp_rows = chunk_rows(tokens, pins.mlp_rows or mlp_rows)
       local key = ("%d %d %d"):format(tokens, shape.head_rows, shape.mlp_rows)
-      list[#list + 1], seen[key] = not seen[key] and shape or nil, true
+      if not seen[key] then
+        list[#list + 1], seen[key] = shape, true
+      end
     end
   end
   return list

@@ -1,11 +1,11 @@
 local check = ...
+local cards = require "planner.cards"
 local catalogue = require "planner.catalogue"
-local hardware = require "planner.hardware"
 
 local cases = {}
 
 local function entry_for(name, memory_mib)
-  return hardware.local_entry {
+  return cards.installed {
     name = name, capability = 86, processors = 68, memory_bytes = memory_mib << 20, bytes_per_s = 760e9,
   }
 end
