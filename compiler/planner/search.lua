@@ -214,9 +214,12 @@ function search.run(job, with_dumps)
   local state = begin(job, with_dumps and "dumped" or "checked")
   local least = smallest(state)
   -- On a CPU, what is pinned to the host counts too, so a faster plan can be the smaller one.
-  local hopeless = job.device.backend == "cuda" and least.total_bytes > job.device.capacity_bytes
+  local is_floor = job.device.backend == "cuda"
+  local hopeless = is_floor and least.total_bytes > job.device.capacity_bytes
   local chosen = not hopeless and find_fit(state) or least
-  least = chosen.total_bytes < least.total_bytes and chosen or least
+  if not is_floor and chosen.total_bytes < least.total_bytes then
+    least = chosen
+  end
   chosen.least = { total_bytes = least.total_bytes, host_bytes = least.host_bytes }
   return chosen
 end

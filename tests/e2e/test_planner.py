@@ -69,6 +69,13 @@ def test_the_least_memory_is_enough_and_a_byte_less_is_not(recipe, settings):
     assert_one_message(compiled(recipe, *settings, cap(least - 1), status=3), "0.1 MiB too much")
 
 
+def test_the_least_memory_does_not_depend_on_the_cap(recipe):
+    """Here placement leaves a faster plan a little smaller than the thriftiest."""
+    settings = ("execution.recompute=none", "data.length=4096")
+    least = explain(recipe, *settings)["least"]["total_bytes"]
+    assert explain(recipe, *settings, cap(least))["least"]["total_bytes"] == least
+
+
 def test_host_memory_is_respected_at_a_cost_in_device_memory(recipe):
     uncapped = explain(recipe)
     unlimited, idle = uncapped["least"], uncapped["devices"][0]["host_bytes"]
