@@ -65,7 +65,7 @@ def run_sampled(folder, card, timeout_s):
     return peaks
 
 
-def measure(folder, card, timeout_s):
+def measure(folder, timed_steps, card, timeout_s):
     started_s = time.monotonic()
     peaks = run_sampled(folder, card, timeout_s)
     lines = [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
@@ -75,7 +75,7 @@ def measure(folder, card, timeout_s):
         # In some containers NVML knows a process by another id, and only the card's growth shows.
         "peak_bytes": (peaks["process"] or peaks["card"]) if card else peaks["anonymous"],
         "host_peak_bytes": peaks["resident" if card else "anonymous"],
-        "tokens_per_s": statistics.median(step["tokens_per_s"] for step in steps[1:]),
+        "tokens_per_s": statistics.median(step["tokens_per_s"] for step in steps[-timed_steps:]),
         "steps": steps,
         "seconds": time.monotonic() - started_s,
     }
@@ -161,10 +161,10 @@ def sweep(options, scratch):
             pool.map(lambda each: compile_recipe(each, scratch / each.name, options.cpu), options.recipes)
         )
     print(f"| {COLUMNS} |\n|{'---|' * (COLUMNS.count('|') + 1)}")
-    for row in rows:
+    for recipe, row in zip(options.recipes, rows, strict=True):
         if "plan" in row and not options.compile_only:
             try:
-                row |= measure(scratch / row["name"], card, options.timeout)
+                row |= measure(scratch / row["name"], recipe.timed_steps, card, options.timeout)
             except Exception as error:
                 row["error"] = str(error)
             shutil.rmtree(scratch / row["name"], ignore_errors=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from support.tiny_model import CONFIG, write_rows
 from support.tiny_tokenizer import write_tokenizer
 
-STEPS = 4
+# Warm-up and timed steps. Uneven batches keep meeting cuBLASLt kernels that CUDA has yet to load.
+EVEN_STEPS, UNEVEN_STEPS = (1, 3), (10, 10)
 SHAPE_KEYS = (
     "vocab_size",
     "hidden_size",
@@ -45,12 +46,20 @@ class Recipe:
         lengths = f"{self.shortest}-{self.length}" if self.shortest else self.length
         return f"{self.model}-{self.batch}x{lengths}-{self.memory}"
 
+    @property
+    def timed_steps(self):
+        return (UNEVEN_STEPS if self.shortest else EVEN_STEPS)[1]
+
+    @property
+    def steps(self):
+        return sum(UNEVEN_STEPS if self.shortest else EVEN_STEPS)
+
     def write_data(self, folder):
         """Gives the recipe's `data`."""
         if not self.shortest:
-            return f"synthetic {{ examples = {STEPS * self.batch}, length = {self.length} }}"
+            return f"synthetic {{ examples = {self.steps * self.batch}, length = {self.length} }}"
         draw, rows = random.Random(self.name), []
-        for _ in range(STEPS * self.batch + 2):
+        for _ in range(self.steps * self.batch + 2):
             ids = draw.choices(range(MODELS[self.model][0]), k=draw.randint(self.shortest, self.length))
             prompt = len(ids) // 3
             rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
@@ -67,7 +76,7 @@ class Recipe:
   model = model {{ "./model", weights = "random" }},
   adapters = {{ lora {{ {self.lora} }} }},
   data = {self.write_data(folder)},
-  train = {{ global_batch = {self.batch}, save_every = {STEPS - 1 if self.checkpoint else STEPS} }},
+  train = {{ global_batch = {self.batch}, save_every = {self.steps - self.checkpoint} }},
   hardware = {hardware} memory = "{self.memory}" }},
   output = "out",
   {self.others}

@@ -1,15 +1,13 @@
 """What the search chooses under a cap trains as the plain plan does, with real streams and pinned memory."""
 
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.programs import BUILD
+from support.programs import HAS_GPU
 from support.random_jobs import KINDS, MIXED_KINDS, RandomJob
 from support.tiny_model import Project, Result, flatten, make_rows
 
-HAS_GPU = shutil.which("nvidia-smi") and (BUILD / "qlc-cuda.so").exists()
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and qlc-cuda.so")
 
 PLANNED, TRAINED = 32, 10

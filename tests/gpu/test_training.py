@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import reference
-from support.programs import BUILD, qlc
+from support.programs import BUILD, HAS_GPU, qlc
 from support.reference import Reference, Training, distance, show_and_assert_match
 from support.tiny_model import Project, Result, first_step, make_rows
 
 ON_CPU = os.environ.get("QLC_TEST_ON_CPU") == "1"
-HAS_GPU = torch.cuda.is_available() and (BUILD / "qlc-cuda.so").exists()
 pytestmark = pytest.mark.skipif(not (HAS_GPU or ON_CPU), reason="needs a GPU and qlc-cuda.so")
 
 HERE = "hardware=cpu" if ON_CPU else "hardware=local"

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("QLC_BUILD", ROOT / "build"))
 SAMPLES = Path(os.environ.get("QLC_SAMPLES", ROOT.parent / "shared" / "samples"))
+HAS_GPU = bool(shutil.which("nvidia-smi")) and (BUILD / "qlc-cuda.so").exists()
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
