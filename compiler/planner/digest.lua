@@ -35,7 +35,7 @@ function digests.of(job, ladder, rung)
   for number, policy in ipairs(ladders.policies_at(ladder, rung)) do
     local prices, recomputed = ladder.prices.layers[number], 0
     for index, value in ipairs(prices.saved) do
-      recomputed = recomputed + (policy.fates[index] == "recompute" and value.token_bytes or 0)
+      recomputed = recomputed + (policy.split.fates[index] == "recompute" and value.token_bytes or 0)
     end
     count("recompute", number - 1, recomputed * shape.capacity.tokens, policy.recompute_s)
     count("offload", number - 1, policy.offloaded_bytes, policy.offload_s)

@@ -86,6 +86,26 @@ local function layer_moves(ladder, terms)
   return moves
 end
 
+---A layer's share of the host may be too small for its weights, so the last rung pools what is left of them.
+---@param ladder Ladder
+---@param terms Terms
+local function stream_into_spare_host(ladder, terms)
+  if not terms.uses_host or terms.pins.stream_weights ~= nil then
+    return
+  end
+  local spare_bytes = 0
+  for _, policy in ipairs(ladder.thriftiest) do
+    spare_bytes = spare_bytes + terms.host_bytes - policy.host_bytes
+  end
+  for number, layer in ipairs(ladder.prices.layers) do
+    local policy = ladder.thriftiest[number]
+    if not policy.streamed and layer.weight_bytes <= spare_bytes then
+      ladder.thriftiest[number] = policies.streaming(layer, policy, terms)
+      spare_bytes = spare_bytes - layer.weight_bytes
+    end
+  end
+end
+
 ---@param ladder Ladder
 ---@param layers Policy[]
 ---@param host_embeddings boolean
@@ -115,11 +135,13 @@ function ladders.build(job, graph, shape, host_bytes)
   local pinned = prices.embedding_bytes > 0 and pins.host_embeddings == true
   local movable = prices.embedding_bytes > 0 and pins.host_embeddings == nil and uses_host
     and prices.embedding_bytes <= host_bytes
-  local moves = layer_moves(ladder, {
+  local terms = {
     pins = pins, uses_host = uses_host, link_bytes_per_s = device.link_bytes_per_s,
     host_bytes = (host_bytes - ((pinned or movable) and prices.embedding_bytes or 0)) / #prices.layers,
     capacity_tokens = shape.capacity.tokens, fill = shape.load.tokens / shape.capacity.tokens,
-  })
+  }
+  local moves = layer_moves(ladder, terms)
+  stream_into_spare_host(ladder, terms)
   if movable then
     local freed = prices.embedding_bytes
     moves[#moves + 1] = {

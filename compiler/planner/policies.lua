@@ -9,7 +9,7 @@ local NEGLIGIBLE = 1 / 64
 ---@alias Fate "keep"|"offload"|"recompute"
 
 ---@class Policy
----@field fates Fate[] by saved value
+---@field split Split
 ---@field streamed boolean
 ---@field keeps_inputs? boolean
 ---@field offloaded_bytes number at capacity
@@ -54,7 +54,7 @@ local function fates_of(value, layer_token_bytes, terms)
 end
 
 ---@class Split
----@field fates Fate[]
+---@field fates Fate[] by saved value
 ---@field keep number bytes a token
 ---@field offload number
 ---@field recompute_s number
@@ -115,7 +115,7 @@ local function price(layer, split, streamed, terms)
   local stream_s = exposed_s(layer, split.recompute_s, 0, weight_bytes / link)
   local both_s = exposed_s(layer, split.recompute_s, offloaded_bytes * terms.fill / link, weight_bytes / link)
   return {
-    fates = split.fates, streamed = streamed, offloaded_bytes = offloaded_bytes,
+    split = split, streamed = streamed, offloaded_bytes = offloaded_bytes,
     resident_bytes = kept_bytes + layer.weight_bytes - weight_bytes,
     host_bytes = offloaded_bytes + weight_bytes,
     recompute_s = split.recompute_s, stream_s = stream_s, offload_s = both_s - stream_s,
@@ -195,6 +195,14 @@ function policies.of(layer, terms)
   return frontier, lowest(candidates, function(policy)
     return policy.resident_bytes, policy.offloaded_bytes
   end) --[[@as Policy]]
+end
+
+---@param layer LayerPrices
+---@param policy Policy
+---@param terms Terms
+---@return Policy same but with its weights streamed, whatever the layer's share of the host
+function policies.streaming(layer, policy, terms)
+  return price(layer, policy.split, true, terms)
 end
 
 return policies

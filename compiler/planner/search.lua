@@ -93,7 +93,7 @@ local function choices_at(job, ladder, rung)
       table.insert(keeping, number - 1)
     end
     for index, value in ipairs(ladder.prices.layers[number].saved) do
-      local list = buffers[policy.fates[index]]
+      local list = buffers[policy.split.fates[index]]
       table.move(value.buffers, 1, #value.buffers, #list + 1, list)
     end
   end

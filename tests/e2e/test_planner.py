@@ -89,6 +89,15 @@ def test_host_memory_is_respected_at_a_cost_in_device_memory(recipe):
     assert leasts[0] > leasts[-1] >= unlimited["total_bytes"]
 
 
+def test_a_host_too_small_for_all_the_weights_takes_some(recipe):
+    settings = ("execution.offload=false", "execution.host_embeddings=false")
+    unlimited = explain(recipe, *settings)["least"]
+    host = cap(unlimited["host_bytes"] - 20 * MIB, "host_memory")
+    least = explain(recipe, *settings, host)["least"]["total_bytes"]
+    assert least < explain(recipe, *settings, "execution.stream_weights=false")["least"]["total_bytes"]
+    compiled(recipe, *settings, host, cap(least))
+
+
 @pytest.mark.parametrize(
     ("pin", "choice", "expected"),
     [
