@@ -167,6 +167,25 @@ local function attempt(state, climb)
   return trial.fits and lower(state, climb.ladder, climb.rung, state.mode) or trial
 end
 
+---Close to the least memory, most token capacities cannot fit however they are chunked. One trial of each, in
+---its smallest form, is cheaper than climbing all their ladders.
+---@param state Search
+---@return Shape[]
+local function viable_shapes(state)
+  local list = state.shapes
+  for index = #list - 1, 1, -1 do
+    if list[index].capacity.tokens > list[index + 1].capacity.tokens then
+      local ladder = ladder_for(state, list[index])
+      local trial = lower(state, ladder, #ladder.rungs, "trial")
+      trial.graph:release()
+      if trial.total_bytes > state.job.device.capacity_bytes then
+        return table.move(list, index + 1, #list, 1, {})
+      end
+    end
+  end
+  return list
+end
+
 ---@param state Search
 ---@return Candidate? fastest that fits
 local function find_fit(state)
@@ -216,6 +235,9 @@ function search.run(job, with_dumps)
   -- On a CPU, what is pinned to the host counts too, so a faster plan can be the smaller one.
   local is_floor = job.device.backend == "cuda"
   local hopeless = is_floor and least.total_bytes > job.device.capacity_bytes
+  if is_floor and not hopeless and job.device.capacity_bytes < 1.25 * least.total_bytes then
+    state.shapes = viable_shapes(state)
+  end
   local chosen = not hopeless and find_fit(state) or least
   if not is_floor and chosen.total_bytes < least.total_bytes then
     least = chosen
