@@ -11,6 +11,7 @@
 ---@field join fun(folder: string, path: string): string
 ---@field absolute fun(path: string): string
 ---@field relative fun(path: string, from_folder: string): string
+---@field is_outside fun(path: string, folder: string): boolean
 local files = {}
 
 return files

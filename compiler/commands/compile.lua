@@ -9,10 +9,21 @@ local report = require "planner.report"
 local staleness = require "review.staleness"
 local system = require "native.system"
 
----@param recipe Recipe
----@param summary table
-local function refuse(recipe, summary)
-  error(problem.new(recipe.where "hardware" .. ": " .. report.refusal(summary), problem.DOES_NOT_FIT))
+---Prepares the data and plans the job, or refuses it if it does not fit.
+---@param job Job
+---@param path string of the plan
+---@param tokens_path? string
+---@return table manifest
+---@return Graph
+local function plan(job, path, tokens_path)
+  jobs.prepare_data(job, tokens_path)
+  local chosen = planner.choose(job)
+  local manifest = manifests.build(job, chosen, files.folder(path))
+  if not chosen.fits then
+    local message = job.recipe.where "hardware" .. ": " .. report.refusal(manifest.summary)
+    error(problem.new(message, problem.DOES_NOT_FIT))
+  end
+  return manifest, chosen.graph
 end
 
 ---Creates the folder of a file.
@@ -34,23 +45,18 @@ end
 ---@param recipe Recipe
 ---@param path string
 local function compile(recipe, path)
-  local job, folder = jobs.open(recipe), files.folder(path)
+  local job = jobs.open(recipe)
   if job.device.unsupported then
     problem.raise(recipe.where "hardware", "%s", job.device.unsupported)
   end
   -- The tokens keep a name of their own until the plan is sure, so that a failure leaves the old pair alone.
   local pending = path .. ".tokens.new"
   local _ <close> = make_room_for(pending)
-  jobs.prepare_data(job, pending)
-  local chosen = planner.choose(job)
-  local manifest = manifests.build(job, chosen, folder)
-  if not chosen.fits then
-    refuse(recipe, manifest.summary)
-  end
+  local manifest, graph = plan(job, path, pending)
   if recipe.settings.hardware.kind == "local" and not job.model.random then
     job.model.source:fetch_weights()
   end
-  files.write(path, chosen.graph:encode(manifest))
+  files.write(path, graph:encode(manifest))
   local moved, cause = os.rename(pending, path .. ".tokens")
   if not moved then
     os.remove(path)
@@ -64,14 +70,8 @@ end
 ---@param recipe Recipe
 ---@param path string
 local function check(recipe, path)
-  local job = jobs.open(recipe)
-  jobs.prepare_data(job)
-  local chosen = planner.choose(job)
-  local manifest = manifests.build(job, chosen, files.folder(path))
-  if not chosen.fits then
-    refuse(recipe, manifest.summary)
-  end
-  staleness.check(recipe, { path = path, manifest = manifest, graph = chosen.graph })
+  local manifest, graph = plan(jobs.open(recipe), path)
+  staleness.check(recipe, { path = path, manifest = manifest, graph = graph })
 end
 
 ---A slip of the shell's completion must not replace an input. An empty file holds nothing to lose.

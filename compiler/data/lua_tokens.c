@@ -1,6 +1,4 @@
 // native.tokens: the token file's writer for Lua, and the seeded choices that decide what goes into it.
-#include <inttypes.h>
-
 #include "compiler/frontend/host.h"
 #include "runtime/base/hash.h"
 #include "runtime/format/tokens.h"
@@ -46,7 +44,7 @@ static int finish(lua_State *lua) {
     Error error;
     if (!tokens_finish(check_writer(lua), splits, split_sizes, &hash, &error))
         return host_raise(lua, &error);
-    return host_push_owned(lua, text_format("%016" PRIx64, hash));
+    return host_push_hash(lua, hash);
 }
 
 static int close_writer(lua_State *lua) {
@@ -74,7 +72,7 @@ static int read_hash(lua_State *lua) {
         return host_raise(lua, &error);
     uint64_t hash = tokens_hash(tokens);
     tokens_close(tokens);
-    return host_push_owned(lua, text_format("%016" PRIx64, hash));
+    return host_push_hash(lua, hash);
 }
 
 // shuffle(list, seed): permutes a list of integers in place.

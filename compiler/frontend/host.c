@@ -1,10 +1,12 @@
 #include "compiler/frontend/host.h"
 
+#include <inttypes.h>
 #include <lualib.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "compiler/frontend/embedded.h"
+#include "runtime/base/memory.h"
 
 int luaopen_lpeg(lua_State *lua);
 
@@ -59,4 +61,8 @@ int host_push_owned(lua_State *lua, char *text) {
     lua_pushstring(lua, text);
     free(text);
     return 1;
+}
+
+int host_push_hash(lua_State *lua, uint64_t hash) {
+    return host_push_owned(lua, text_format("%016" PRIx64, hash));
 }

@@ -16,6 +16,9 @@ int host_raise(lua_State *lua, const Error *error);
 // Pushes a string and frees it.
 int host_push_owned(lua_State *lua, char *text);
 
+// Pushes 16 hexadecimal digits.
+int host_push_hash(lua_State *lua, uint64_t hash);
+
 // Convert as native.json does. host_to_json gives a new reference.
 void host_push_json(lua_State *lua, json_object *value);
 json_object *host_to_json(lua_State *lua, int index);

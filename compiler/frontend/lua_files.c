@@ -1,4 +1,6 @@
 // native.files: runtime/base/file.h for Lua. A failure raises a problem that names the path.
+#include <string.h>
+
 #include "compiler/frontend/host.h"
 #include "runtime/base/file.h"
 
@@ -53,11 +55,26 @@ static int relative(lua_State *lua) {
     return host_push_owned(lua, path_relative(luaL_checkstring(lua, 1), luaL_checkstring(lua, 2)));
 }
 
+// is_outside(path, folder)
+static int is_outside(lua_State *lua) {
+    char *route = path_relative(luaL_checkstring(lua, 1), luaL_checkstring(lua, 2));
+    lua_pushboolean(lua, strcmp(route, "..") == 0 || strncmp(route, "../", 3) == 0);
+    free(route);
+    return 1;
+}
+
 int native_open_files(lua_State *lua) {
     static const luaL_Reg functions[] = {
-        {"exists", exists},     {"is_folder", is_folder},         {"read", read_whole},
-        {"write", write_whole}, {"create_folder", create_folder}, {"folder", folder},
-        {"join", join},         {"absolute", absolute},           {"relative", relative},
+        {"exists", exists},
+        {"is_folder", is_folder},
+        {"read", read_whole},
+        {"write", write_whole},
+        {"create_folder", create_folder},
+        {"folder", folder},
+        {"join", join},
+        {"absolute", absolute},
+        {"relative", relative},
+        {"is_outside", is_outside},
         {NULL, NULL},
     };
     luaL_newlib(lua, functions);

@@ -1,6 +1,4 @@
 // native.safetensors: what a file holds, from its header.
-#include <inttypes.h>
-
 #include "compiler/frontend/host.h"
 #include "runtime/base/file.h"
 #include "runtime/format/safetensors.h"
@@ -28,7 +26,7 @@ static int describe(lua_State *lua) {
     bool ok = store_open_file(&store, path, &error) && file_hash(path, &hash, &error);
     push_tensors(lua, &store);
     store_close(&store);
-    return ok ? 1 + host_push_owned(lua, text_format("%016" PRIx64, hash)) : host_raise(lua, &error);
+    return ok ? 1 + host_push_hash(lua, hash) : host_raise(lua, &error);
 }
 
 int native_open_safetensors(lua_State *lua) {

@@ -1,5 +1,4 @@
 // native.system: the terminal, hashing, and what this machine has.
-#include <inttypes.h>
 #include <unistd.h>
 
 #include "compiler/frontend/host.h"
@@ -30,7 +29,7 @@ static int is_terminal(lua_State *lua) {
 static int hash(lua_State *lua) {
     size_t length;
     const char *text = luaL_checklstring(lua, 1, &length);
-    return host_push_owned(lua, text_format("%016" PRIx64, hash_bytes(text, length, 0)));
+    return host_push_hash(lua, hash_bytes(text, length, 0));
 }
 
 int native_open_system(lua_State *lua) {

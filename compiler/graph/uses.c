@@ -66,6 +66,13 @@ Instruction *uses_reader(const Uses *uses, View view, Op op) {
     return only(uses_reads(uses, view), op);
 }
 
+Instruction *uses_reader_in(const Uses *uses, View view, int32_t block, Op op) {
+    FOR_EACH (read, uses_reads(uses, view))
+        if (read->instruction->op == op && read->instruction->block == block)
+            return read->instruction;
+    return NULL;
+}
+
 Instruction *uses_private_writer(const Uses *uses, View view, Op op) {
     return uses_reads(uses, view).count == 1 ? uses_writer(uses, view, op) : NULL;
 }

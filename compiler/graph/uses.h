@@ -31,6 +31,9 @@ UseList uses_reads(const Uses *uses, View view);
 Instruction *uses_writer(const Uses *uses, View view, Op op);
 Instruction *uses_reader(const Uses *uses, View view, Op op);
 
+// The first reader in that block with that op, or NULL.
+Instruction *uses_reader_in(const Uses *uses, View view, int32_t block, Op op);
+
 // As uses_writer, but only when nothing else reads the value, so that its one reader may absorb it.
 Instruction *uses_private_writer(const Uses *uses, View view, Op op);
 

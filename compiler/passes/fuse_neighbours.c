@@ -2,17 +2,9 @@
 #include "compiler/graph/join.h"
 #include "compiler/passes/passes.h"
 
-// The backward instruction with that op and operand, or NULL.
-static Instruction *backward_reader(const Pass *pass, View value, Op op) {
-    FOR_EACH (read, uses_reads(pass->uses, value))
-        if (read->instruction->op == op && read->instruction->block == BLOCK_BACKWARD)
-            return read->instruction;
-    return NULL;
-}
-
 static void fuse_gate_backward(const Pass *pass, const activation_fields *gate, View up) {
-    Instruction *to_gate = backward_reader(pass, gate->x, OP_activation_backward);
-    Instruction *to_up = backward_reader(pass, gate->out, OP_mul);
+    Instruction *to_gate = uses_reader_in(pass->uses, gate->x, BLOCK_BACKWARD, OP_activation_backward);
+    Instruction *to_up = uses_reader_in(pass->uses, gate->out, BLOCK_BACKWARD, OP_mul);
     if (!to_gate || !to_up)
         return;
     const Instruction *through = uses_writer(pass->uses, to_gate->activation_backward.dy, OP_mul);

@@ -20,13 +20,6 @@ static void restore(Pass *pass, View saved, View *restored) {
         }
 }
 
-static const Instruction *forward_reader(const Pass *pass, View value, Op op) {
-    FOR_EACH (read, uses_reads(pass->uses, value))
-        if (read->instruction->op == op && read->instruction->block == BLOCK_FORWARD)
-            return read->instruction;
-    return NULL;
-}
-
 View *restored_by(Instruction *instruction) {
     return instruction->op == OP_gated_backward     ? &instruction->gated_backward.out
            : instruction->op == OP_rmsnorm_backward ? &instruction->rmsnorm_backward.out
@@ -36,11 +29,13 @@ View *restored_by(Instruction *instruction) {
 // The result of the forward instruction that this one is the gradient of, or an absent view.
 static View forward_result(const Pass *pass, const Instruction *gradient) {
     if (gradient->op == OP_gated_backward) {
-        const Instruction *gated = forward_reader(pass, gradient->gated_backward.gate, OP_gated);
+        const Instruction *gated =
+            uses_reader_in(pass->uses, gradient->gated_backward.gate, BLOCK_FORWARD, OP_gated);
         return gated && views_equal(gated->gated.up, gradient->gated_backward.up) ? gated->gated.out
                                                                                   : (View){0};
     }
-    const Instruction *norm = forward_reader(pass, gradient->rmsnorm_backward.weight, OP_rmsnorm);
+    const Instruction *norm =
+        uses_reader_in(pass->uses, gradient->rmsnorm_backward.weight, BLOCK_FORWARD, OP_rmsnorm);
     return norm && views_equal(norm->rmsnorm.x, gradient->rmsnorm_backward.x) ? norm->rmsnorm.out : (View){0};
 }
 

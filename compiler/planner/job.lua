@@ -21,7 +21,7 @@ local jobs = {}
 ---@param recipe Recipe
 local function check_output(recipe)
   for _, adapter in ipairs(recipe.settings.adapters) do
-    if adapter.from and not (files.relative(adapter.from, recipe.settings.output) .. "/"):find "^%.%./" then
+    if adapter.from and not files.is_outside(adapter.from, recipe.settings.output) then
       local format = "%s is inside this recipe's output, %s; give the recipe another output"
       local place = recipe.where("adapters." .. adapter.name .. ".from")
       problem.raise(place, format, adapter.from, recipe.settings.output)

@@ -36,7 +36,7 @@ end
 local function path_writer(recipe, plan_folder)
   local home = files.folder(recipe.file)
   return function(path)
-    local outside = (files.relative(path, home) .. "/"):find "^%.%./"
+    local outside = files.is_outside(path, home)
     local link = outside and written_below(path, home)
     if link then
       return files.join(files.relative(home, plan_folder), link)

@@ -14,6 +14,7 @@ local FIXED = {
 }
 local DTYPES = { bf16 = "bf16", fp16 = "f16", fp32 = "f32" }
 local CUDA_HOST_RESERVE_BYTES = 1024 * MIB
+local CLOSE_TO_LEAST = 1.25 -- times the least memory; see viable_shapes
 local INDEX_BYTES = 64 -- an example, in the token file's index and the packer
 local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned memory
 
@@ -235,7 +236,7 @@ function search.run(job, with_dumps)
   -- On a CPU, what is pinned to the host counts too, so a faster plan can be the smaller one.
   local is_floor = job.device.backend == "cuda"
   local hopeless = is_floor and least.total_bytes > job.device.capacity_bytes
-  if is_floor and not hopeless and job.device.capacity_bytes < 1.25 * least.total_bytes then
+  if is_floor and not hopeless and job.device.capacity_bytes < CLOSE_TO_LEAST * least.total_bytes then
     state.shapes = viable_shapes(state)
   end
   local chosen = not hopeless and find_fit(state) or least
