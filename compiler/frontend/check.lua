@@ -1,4 +1,5 @@
 -- Checks a recipe's tree against stdlib.lua, and turns it into plain settings with the defaults filled in.
+local counterparts = require "frontend.counterparts"
 local json = require "native.json"
 local library = require "frontend.library"
 local problem = require "frontend.problem"
@@ -55,7 +56,7 @@ local function check_keys(fields, node, cursor)
       refuse(child, "%s: found %s without a key", owner, tree.describe(child))
     elseif not fields[key] then
       local names = json.keys(fields)
-      local hint = suggest.hint(key, names)
+      local hint = counterparts[key] and "; " .. counterparts[key] or suggest.hint(key, names)
       refuse(child, "unknown key '%s' in %s%s", key, owner,
         hint ~= "" and hint or "; the keys are " .. table.concat(names, ", "))
     end

@@ -116,6 +116,9 @@ end
 function cases.unknown_names_get_the_nearest()
   refuses("train = {\nseed = 1,\nglobal_bacth = 4 }", ":4: unknown key 'global_bacth'", "'global_batch'?")
   refuses("adapters = { lora { zzz = 4 } }", "job.lua:2: unknown key 'zzz' in lora; the keys are alpha, ")
+  refuses("train = { lr = 1e-4 }", "unknown key 'lr' in train; set train.optimizer = adamw { lr = ... }")
+  refuses("train = { save_steps = 50 }", "unknown key 'save_steps' in train; set train.save_every")
+  refuses("adapters = { lora { r = 8 } }", "unknown key 'r' in lora; set lora { rank = ... }")
   refuses("adapters = {\nlroa {} }", "job.lua:3: undefined global 'lroa'; did you mean 'lora'?")
   refuses('precision = "bf61"', '"bf16" or "fp16" or "fp32" or "fp8", found "bf61"; did you mean \'bf16\'?')
 end

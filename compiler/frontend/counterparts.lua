@@ -1,0 +1,30 @@
+-- What to write here for a setting of TRL, PEFT or transformers. Spelling alone would suggest nothing, or the
+-- wrong key.
+local GLOBAL_BATCH = "set train.global_batch, the examples in a step over all devices"
+local LEARNING_RATE = "set train.optimizer = adamw { lr = ... }"
+local WARMUP = 'set train.schedule = linear { warmup = ... }, in steps or such as "3%"'
+
+---@type table<string, string>
+return {
+  batch_size = GLOBAL_BATCH,
+  per_device_train_batch_size = GLOBAL_BATCH,
+  gradient_accumulation_steps = GLOBAL_BATCH,
+  lr = LEARNING_RATE,
+  learning_rate = LEARNING_RATE,
+  weight_decay = "set train.optimizer = adamw { weight_decay = ... }",
+  warmup_steps = WARMUP,
+  warmup_ratio = WARMUP,
+  lr_scheduler_type = "set train.schedule to linear {}, cosine {} or constant {}",
+  num_train_epochs = "set train.epochs",
+  max_steps = "set train.steps",
+  max_grad_norm = "set train.clip",
+  eval_steps = "set train.eval_every",
+  save_steps = "set train.save_every",
+  save_total_limit = "set train.keep",
+  gradient_checkpointing = "qlc chooses what to recompute; execution.recompute pins it",
+  max_seq_length = "set data.max_length",
+  dataset_text_field = "set data.columns = { text = ... }",
+  r = "set lora { rank = ... }",
+  target_modules = "set lora { targets = ... }",
+  loss_type = "set dpo { variant = ... }",
+}
