@@ -33,6 +33,8 @@ def parse_options():
     for_peer = {"type": peer_and_path, "action": "append", "default": [], "metavar": "PEER=PATH"}
     add("cases", nargs="*", metavar="CASE[:STACKS]", help=f"any of {', '.join(cases.CASES)}; all by default")
     add("--stacks", default=",".join(cases.STACKS), help="for cases that name none (%(default)s)")
+    batchings = {"choices": cases.BATCHINGS, "default": cases.FASTEST_BATCHING}
+    add("--batching", **batchings, help="how a peer takes a step of `uneven` (%(default)s)")
     add("--gpu", type=int, default=0, help="the card's index in nvidia-smi (0)")
     add("--output", type=Path, default=BUILD / "bench", help="the folder for results.json and logs")
     add("--temporary", type=Path, help="where the peers' 40 GB of checkpoints go, instead of TMPDIR")
@@ -98,7 +100,7 @@ class Results:
 def start_workers(options, cleanup, note):
     workers = []
     for peer in cases.PEERS:
-        for workload, case_names in peers.workloads(peer, options.selection):
+        for workload, case_names in peers.workloads(peer, options.selection, options.batching):
             workers.append(peers.Worker(peer, workload, case_names, options))
             cleanup.callback(workers[-1].stop)
     for model in {worker.workload["model"] for worker in workers if not worker.failure}:

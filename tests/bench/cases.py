@@ -42,6 +42,26 @@ def row_lengths(work, step):
     return lengths[start : start + work.rows]
 
 
+@dataclass(frozen=True)
+class Batching:
+    """How a peer takes a step of uneven rows."""
+
+    padded: bool  # or else end to end in one row, which is Unsloth's default
+    micro_batches: int
+
+    def split(self, lengths):
+        """Rows are sorted where that saves padding, as `group_by_length` would have them."""
+        ordered, size = sorted(lengths) if self.padded else lengths, len(lengths) // self.micro_batches
+        return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
+BATCHINGS = {
+    f"{'padded' if padded else 'padding-free'}-{count}": Batching(padded, count)
+    for padded in (False, True)
+    for count in (1, 2, 4)
+}
+FASTEST_BATCHING = "padding-free-1"
+
 # The plain stack always recomputes: its activations would take most of an 80 GB card, or more.
 FASTEST = {"unsloth": "off", "liger": "off", "plain": "on"}
 LEANEST = {"unsloth": "offloaded", "liger": "on", "plain": "on"}

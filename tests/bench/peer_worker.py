@@ -16,7 +16,7 @@ import traceback
 from types import SimpleNamespace
 
 from bench import peer_pairs
-from bench.cases import TIMED_STEPS, WARMUP_STEPS, row_lengths
+from bench.cases import BATCHINGS, TIMED_STEPS, WARMUP_STEPS, row_lengths
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 FUSED_TARGETS = {"phi-4-mini": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]}
@@ -93,17 +93,35 @@ def padding_free_batch(ids, lengths):
     return {"input_ids": ids, "labels": labels, "position_ids": positions, "packed_seq_lengths": packed}
 
 
+def padded_batch(ids, lengths):
+    import torch
+
+    mask = (torch.arange(ids.shape[1]) < torch.tensor(lengths)[:, None]).cuda()
+    return {"input_ids": ids, "labels": ids.masked_fill(~mask, -100), "attention_mask": mask.long()}
+
+
+def random_batch(work, lengths, vocabulary):
+    import torch
+
+    padding_free = work.uneven and not BATCHINGS[work.batching].padded
+    shape = (1, sum(lengths)) if padding_free else (len(lengths), max(lengths))
+    ids = torch.randint(10, vocabulary, shape, device="cuda")
+    if not work.uneven:
+        return {"input_ids": ids, "labels": ids}
+    return padding_free_batch(ids, lengths) if padding_free else padded_batch(ids, lengths)
+
+
 def forward_and_backward(model, work, step):
     import torch
 
-    lengths = row_lengths(work, step)
-    shape = (1, sum(lengths)) if work.uneven else (work.rows, work.length)
-    ids = torch.randint(10, model.config.vocab_size, shape, device="cuda")
-    batch = padding_free_batch(ids, lengths) if work.uneven else {"input_ids": ids, "labels": ids}
-    with torch.autocast("cuda", torch.bfloat16):
-        loss = model(**batch, use_cache=False).loss
-    loss.backward()
-    return loss.detach()
+    lengths, total = row_lengths(work, step), 0
+    for part in BATCHINGS[work.batching].split(lengths) if work.uneven else [lengths]:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(**random_batch(work, part, model.config.vocab_size), use_cache=False).loss
+        loss = loss * (sum(part) / sum(lengths))
+        loss.backward()
+        total += loss.detach()
+    return total
 
 
 def compile_kernels(model, work):

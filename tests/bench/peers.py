@@ -13,7 +13,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from bench.cases import CASES, MeasurementError
+from bench.cases import CASES, FASTEST_BATCHING, MeasurementError
 
 TESTS = Path(__file__).resolve().parents[1]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_DISABLE_AUTO_UPDATES": "1"}
@@ -95,14 +95,14 @@ def hunger(workload):
     return workload["recompute"] == "off", workload["loss"] == "orpo", workload["dropout"], workload["model"]
 
 
-def workloads(peer, selection):
+def workloads(peer, selection, batching=FASTEST_BATCHING):
     """Gives (workload, case names), one for all cases that ask the same of the peer."""
     sharing = {}
     for case in (CASES[name] for name, stack in selection if stack == peer):
         workload = {
             key: getattr(case, key) for key in ("model", "rows", "length", "uneven", "dropout", "loss")
         }
-        workload["recompute"] = case.recompute[peer]
+        workload |= {"recompute": case.recompute[peer], "batching": batching}
         sharing.setdefault(json.dumps(workload), (workload, []))[1].append(case.name)
     # The hungriest go last, when the others have given their memory back.
     return sorted(sharing.values(), key=lambda entry: hunger(entry[0]))

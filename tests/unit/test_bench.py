@@ -47,6 +47,18 @@ def test_every_case_has_a_recipe():
     assert {path.stem for path in cases.RECIPES.glob("*.lua")} == set(cases.CASES)
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("padding-free-1", [[7, 2, 9, 3]]),
+        ("padding-free-2", [[7, 2], [9, 3]]),
+        ("padded-2", [[2, 3], [7, 9]]),
+    ],
+)
+def test_a_batching_keeps_the_steps_rows_and_sorts_those_that_it_pads(name, expected):
+    assert cases.BATCHINGS[name].split([7, 2, 9, 3]) == expected
+
+
 def test_equal_workloads_are_measured_once_and_the_hungriest_last():
     selection = cases.select(["dropout", "fast", "tight"])
     assert [names for _, names in peers.workloads("plain", selection)] == [["fast", "tight"], ["dropout"]]
