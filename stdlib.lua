@@ -154,6 +154,10 @@ constructors.recipe = {
           about = "whether the layers' weights stay in host memory: all of them, or none",
         },
         host_embeddings = { kind = "boolean", about = "whether untied embeddings stay in host memory" },
+        decode_ahead = {
+          kind = "boolean",
+          about = "whether weights are dequantized beside other work, on a stream of their own",
+        },
         head_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most logit rows at once" },
         mlp_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most rows in an MLP at once" },
         fuse = { kind = "boolean", default = true, about = "whether neighbouring ops are merged" },

@@ -8,9 +8,16 @@
 
 #include "kernels/ops.h"
 
-enum { BACKEND_VERSION = 2 };
+enum { BACKEND_VERSION = 3 };
 
-typedef enum { STREAM_COMPUTE, STREAM_UPLOAD, STREAM_DOWNLOAD, STREAM_COLLECTIVE, STREAM_COUNT } Stream;
+typedef enum {
+    STREAM_COMPUTE,
+    STREAM_UPLOAD,
+    STREAM_DOWNLOAD,
+    STREAM_COLLECTIVE,
+    STREAM_DECODE,
+    STREAM_COUNT
+} Stream;
 typedef enum { SPACE_DEVICE, SPACE_PINNED, SPACE_COUNT } Space;
 
 typedef struct {

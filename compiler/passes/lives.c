@@ -45,6 +45,23 @@ Life *find_lives(const Program *program) {
     return lives;
 }
 
+int64_t *measure_room(const Program *program, const Life *lives, Space space) {
+    size_t moments = program->instructions.count + 2;
+    int64_t *bytes = allocate(moments, sizeof *bytes), peak = 0;
+    for (size_t i = 1; i < program->buffers.count; i++)
+        if (program->buffers.items[i].space == space && lives[i].first <= lives[i].last) {
+            bytes[lives[i].first] += lives[i].bytes;
+            bytes[lives[i].last + 1] -= lives[i].bytes;
+        }
+    for (size_t moment = 1; moment < moments; moment++) {
+        bytes[moment] += bytes[moment - 1];
+        peak = MAX(peak, bytes[moment]);
+    }
+    for (size_t moment = 0; moment < moments; moment++)
+        bytes[moment] = peak - bytes[moment];
+    return bytes;
+}
+
 int64_t measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]) {
     size_t moments = program->instructions.count + 2;
     int64_t(*changes)[USE_KINDS] = allocate(moments, sizeof *changes);

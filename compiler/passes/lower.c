@@ -85,6 +85,7 @@ static const Stage LOWERING[] = {
 };
 
 static const Stage PLACING[] = {
+    PASS(decode_ahead, 0),
     PASS(compact, 0),
     PASS(place, 0),
     {0},

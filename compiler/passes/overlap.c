@@ -23,10 +23,15 @@ void overlap(Mover *mover, Stream stream, const Instruction *work, size_t count,
     Graph *graph = mover->graph;
     int64_t started = mover->next_event++, finished = mover->next_event++;
     follow(mover, start);
+    if (stream == STREAM_DECODE) // it may start as the layer before ends
+        graph->site.layer = work->layer;
     emit_event(graph, STREAM_COMPUTE, OP_record, started);
     emit_event(graph, stream, OP_wait, started);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        graph->site.module = work[i].module ? work[i].module : "";
         emit_on(graph, stream, work[i]);
+    }
+    graph->site.module = "";
     emit_event(graph, stream, OP_record, finished);
     follow(mover, deadline);
     emit_event(graph, STREAM_COMPUTE, OP_wait, finished);

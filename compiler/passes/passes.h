@@ -83,7 +83,7 @@ typedef struct {
     Indices sharded;               // layers whose weights are divided between
     int64_t shards;                // this many ranks, a team of
     const char *shards_group;
-    bool host_embeddings;
+    bool host_embeddings, decode_ahead;
     bool unpacked;             // what follows from the weights alone is computed on loading; forward only
     int64_t cache_rows;        // with any, the program generates: it caches keys and values, and gives logits
     const char *merged_tensor; // the one that a program which merges is to compute
@@ -121,7 +121,7 @@ PassFunction remove_dropout, add_reference;
 PassFunction flatten_trained, fuse_gates, fuse_scaling, fuse_dropout, fuse_residuals, restore_inputs,
     fold_products, stack_products, fuse_ropes, turn_in_place, narrow_saved, coalesce, share_casts;
 PassFunction resize, keep_inputs, chunk_head, recompute, chunk_rows, use_host_memory, reuse_inputs,
-    add_scratch, place;
+    add_scratch, decode_ahead, place;
 PassFunction drop_training, keep_logits, cache_keys, unpack_weights, merge_adapters, isolate_tensor;
 PassFunction partition, add_reductions, add_exchanges, bundle_weights, shard_weights, overlap_reductions,
     add_slots;
@@ -161,6 +161,9 @@ typedef struct {
 // Whether it decodes a frozen weight, in whichever format. Its inputs are then the weight's stored parts,
 // each the whole of a lasting [1, n] buffer: the codes, their scales, and perhaps two small ones.
 bool is_dequantize(const Instruction *instruction);
+
+// Whether it is one of those that write a product's weights just before the product.
+bool prepares_weights(const Instruction *instruction);
 
 Weight weight_of(const Graph *graph, View operand);
 int weight_compare(Weight a, Weight b); // frozen before adapters, and each in the model's order

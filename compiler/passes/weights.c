@@ -8,6 +8,12 @@ bool is_dequantize(const Instruction *instruction) {
     return op == OP_dequantize_nf4 || op == OP_dequantize_fp4 || op == OP_dequantize_int8;
 }
 
+bool prepares_weights(const Instruction *instruction) {
+    Op op = instruction->op;
+    return is_dequantize(instruction) || op == OP_nf4_to_fp8 || op == OP_encode_fp8 || op == OP_split_fp8 ||
+           (op == OP_pad && instruction->pad.out.count == COUNT_FIXED);
+}
+
 Weight weight_of(const Graph *graph, View operand) {
     Weight weight = {.stored = operand};
     UseList writes = uses_writes(&graph->uses, operand);

@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#include "compiler/passes/passes.h"
+
 // A product's fixed cost, and attention's, in launches of a plain kernel.
 static const double LAUNCHES[WORK_KINDS] = {[WORK_MATMUL] = 2.2, [WORK_ATTENTION] = 4.5, [WORK_OTHER] = 1.1};
 static const double PRODUCT_BANDWIDTH_SHARE = 0.89; // narrow products stream less well than plain kernels
@@ -44,5 +46,6 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
     if (instruction->op == OP_matmul_fp8)
         work.flops /= FP8_SPEEDUP;
     double arithmetic_s = work.flops > 0 ? work.flops / speeds->flops_per_s[work.kind] : 0;
-    return LAUNCHES[work.kind] * speeds->launch_s + fmax(arithmetic_s, work.bytes / speeds->bytes_per_s);
+    double launches = prepares_weights(instruction) ? 0 : LAUNCHES[work.kind]; // decode_ahead hides theirs
+    return launches * speeds->launch_s + fmax(arithmetic_s, work.bytes / speeds->bytes_per_s);
 }

@@ -57,18 +57,19 @@ function digests.of(layout, stages, step_s)
     end
     costs[choice] = cost
   end
-  local mlp_rows = shape.mlp_rows
+  local mlp_rows, decode_ahead = shape.mlp_rows, false
   for number, stage in ipairs(stages) do
     tally_stage(stage, layout.shard, count)
     local first, last = stage.ladder.first_layer, stage.ladder.first_layer + #stage.ladder.first - 1
     spans[number] = first == last and tostring(first) or first .. "-" .. last
     mlp_rows = math.min(mlp_rows, stage.choices.mlp_rows)
+    decode_ahead = decode_ahead or stage.choices.decode_ahead
   end
   for _, cost in pairs(costs) do
     cost.step_share = math.floor(cost.step_share * 1e4 + 0.5) / 1e4
   end
   local choices = {
-    fuse = stages[1].choices.fuse,
+    fuse = stages[1].choices.fuse, decode_ahead = decode_ahead,
     layout = layout.ranks > 1 and layouts.describe(layout) or nil,
     stage_layers = #stages > 1 and table.concat(spans, ", ") or nil,
     micro_batch_tokens = shape.capacity.tokens, micro_batches = math.floor(shape.micro_batches + 0.5),

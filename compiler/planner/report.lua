@@ -223,6 +223,7 @@ local function choice_rows(summary)
     priced("embeddings", "host_embeddings", choices.host_embeddings and "on the host" or "on the device"),
     { "head", chunked(choices.head_rows) },
     { "MLP", chunked(choices.mlp_rows) },
+    { "decode ahead", choices.decode_ahead and "on" or "off" },
     { "fusion", choices.fuse and "on" or "off" },
   }
 end

@@ -32,6 +32,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field shards? integer
 ---@field shards_group? string
 ---@field host_embeddings boolean
+---@field decode_ahead boolean
 ---@field fuse boolean
 ---@field gpu boolean
 ---@field staging_bytes integer
@@ -166,7 +167,7 @@ local function choices_at(state, ladder, rung)
     sharded = layout.shard > 1 and all or nil, shards = layout.shard > 1 and layout.shard or nil,
     shards_group = layouts.groups(layout).shards,
     host_embeddings = ladder.rungs[rung].host_embeddings, fuse = job.recipe.settings.execution.fuse,
-    gpu = job.device.backend == "cuda",
+    decode_ahead = job.recipe.settings.execution.decode_ahead == true, gpu = job.device.backend == "cuda",
     staging_bytes = fixed.staging_bytes, workspace_bytes = fixed.workspace_bytes,
   }
 end
@@ -175,9 +176,11 @@ end
 ---@param ladder Ladder
 ---@param rung integer
 ---@param mode Inspection
+---@param decode_ahead? boolean even without a pin
 ---@return Candidate
-local function lower(state, ladder, rung, mode)
+local function lower(state, ladder, rung, mode, decode_ahead)
   local device, choices = state.job.device, choices_at(state, ladder, rung)
+  choices.decode_ahead = choices.decode_ahead or decode_ahead == true
   local graph, dumps = state.graph:lower(choices, mode)
   local arenas, peak = graph:memory()
   local host = arenas.pinned + host_overhead_bytes(state.job, state)
@@ -230,6 +233,20 @@ local function attempt(state, climb)
   return trial.fits and lower(state, climb.ladder, climb.rung, state.mode) or trial
 end
 
+---Decoding ahead keeps the lower bound, but may leave larger gaps between buffers.
+---@param state Search
+---@param plain Candidate one that fits
+---@return Candidate
+local function decoding_ahead_if_it_fits(state, plain)
+  if not plain.choices.gpu or state.job.recipe.settings.execution.decode_ahead ~= nil then
+    return plain
+  end
+  local ahead = lower(state, plain.ladder, plain.rung, state.mode, true)
+  local unused = ahead.fits and plain or ahead
+  unused.graph:release()
+  return ahead.fits and ahead or plain
+end
+
 ---Close to the least memory, most token capacities cannot fit however they are chunked. One trial of each, in
 ---its smallest form, is cheaper than climbing all their ladders.
 ---@param state Search
@@ -260,7 +277,7 @@ local function find_fit(state)
   for climb in fastest_of, climbs do
     local candidate = attempt(state, climb)
     if candidate.fits then
-      return candidate
+      return decoding_ahead_if_it_fits(state, candidate)
     end
     candidate.graph:release()
     local rungs, excess = climb.ladder.rungs, candidate.total_bytes - capacity

@@ -72,6 +72,8 @@ void profile_print(const Profile *profile, Rates rates, FILE *stream) {
         if (sample->instruction->stream != STREAM_COMPUTE) {
             if (sample->instruction->op == OP_transfer)
                 add_transfer(&beside[sample->instruction->stream], sample);
+            else if (sample->instruction->stream == STREAM_DECODE && sample->work.bytes > 0)
+                add_sample(&beside[STREAM_DECODE], sample, rates);
             continue;
         }
         label_row(sample->instruction, &fresh);

@@ -110,6 +110,8 @@ def test_a_host_too_small_for_all_the_weights_takes_some(recipe):
         ("stream_weights=false", "streamed_layers", "none"),
         ("host_embeddings=true", "host_embeddings", True),
         ("host_embeddings=false", "host_embeddings", False),
+        ("decode_ahead=true", "decode_ahead", True),
+        ("decode_ahead=false", "decode_ahead", False),
         ("head_rows=256", "head_rows", 256),
         ("mlp_rows=1024", "mlp_rows", 1024),
     ],

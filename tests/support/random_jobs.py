@@ -11,11 +11,13 @@ from support.tiny_model import Project, Result, assert_runs_match, make_rows
 MIB = 1 << 20
 MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 LAYER_CHOICES = ("recomputed_layers", "offloaded_layers", "streamed_layers")
-KINDS = {*LAYER_CHOICES, "host_embeddings", "head_rows", "mlp_rows", "micro_batches", "fused", "unfused"}
+SWITCHES = ("host_embeddings", "decode_ahead", "fused", "unfused")
+KINDS = {*LAYER_CHOICES, *SWITCHES, "head_rows", "mlp_rows", "micro_batches"}
 MIXED_KINDS = {f"some {kind}" for kind in LAYER_CHOICES}
 PLAIN = (
     'execution={ fuse = false, recompute = "none", offload = false, stream_weights = false,'
-    " host_embeddings = false, micro_batch_tokens = 16384, head_rows = 16384, mlp_rows = 16384 }"
+    " host_embeddings = false, micro_batch_tokens = 16384, head_rows = 16384, mlp_rows = 16384,"
+    " decode_ahead = false }"
 )
 
 
@@ -72,6 +74,8 @@ class RandomJob:
         # On a CPU only a pin moves anything to the host.
         self.pins = draw_pins(draw, longest, 0.1 if on_gpu else 0.5)
         self.slack = draw.random()
+        if not on_gpu and draw.random() < 0.5:
+            self.pins.append("execution.decode_ahead=true")
 
     def compile(self):
         """Compiles chosen.bin, under a cap between the least and the uncapped total."""
@@ -91,6 +95,7 @@ class RandomJob:
         taken |= {kind: choices[kind] < choices["micro_batch_tokens"] for kind in ("head_rows", "mlp_rows")}
         taken |= {
             "host_embeddings": choices["host_embeddings"],
+            "decode_ahead": choices["decode_ahead"],
             "micro_batches": choices["micro_batches"] > 1,
         }
         taken |= {"fused": choices["fuse"], "unfused": not choices["fuse"]}
