@@ -5,6 +5,7 @@
 ---@field free_bytes fun(self: self): integer
 ---@field add_source fun(self: self, name: string, path: string)
 ---@field rename fun(self: self, stored: string, module: string)
+---@field check_tie fun(self: self, head: string, embeddings: string)
 ---@field load fun(self: self, graph: Graph)
 ---@field reference fun(self: self, tokens_path: string): string
 ---@field evaluate fun(self: self, tokens_path: string, reference?: string): { name: string, value: number }[]

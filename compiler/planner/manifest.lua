@@ -225,7 +225,7 @@ function manifests.build(job, chosen, plan_folder)
       weights = recipe.model.weights, config = job.model.config.values,
       effective_config = job.model.config.effective,
       stored_as = job.model.quantized and job.model.quantized[1].kind,
-      renames = job.model.renames[1] and job.model.renames,
+      renames = job.model.renames[1] and job.model.renames, tie = job.model.tie,
     },
     tokens = { hash = job.data.hash },
     adapters = job.adapters,

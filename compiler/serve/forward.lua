@@ -66,6 +66,9 @@ function forward.open(job)
     for _, rename in ipairs(model.renames) do
       session:rename(rename.stored, rename.module)
     end
+    if model.tie then
+      session:check_tie(model.tie.head, model.tie.embeddings)
+    end
   end
   return session
 end

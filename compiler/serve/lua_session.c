@@ -62,13 +62,23 @@ static int add_source(lua_State *lua) {
     return ok ? 0 : host_raise(lua, &error);
 }
 
-// session:rename(stored, module): as store_rename, in the source that was added last.
-static int rename_tensors(lua_State *lua) {
+static TensorStore *last_store(lua_State *lua) {
     const Sources *sources = &check_handle(lua)->session.sources;
     luaL_argcheck(lua, sources->count, 1, "there is no source");
-    store_rename(&sources->items[sources->count - 1].store, luaL_checkstring(lua, 2),
-                 luaL_checkstring(lua, 3));
+    return &sources->items[sources->count - 1].store;
+}
+
+// session:rename(stored, module): as store_rename, in the source that was added last.
+static int rename_tensors(lua_State *lua) {
+    store_rename(last_store(lua), luaL_checkstring(lua, 2), luaL_checkstring(lua, 3));
     return 0;
+}
+
+// session:check_tie(head, embeddings): as store_check_tie, likewise.
+static int check_tie(lua_State *lua) {
+    Error error;
+    bool ok = store_check_tie(last_store(lua), luaL_checkstring(lua, 2), luaL_checkstring(lua, 3), &error);
+    return ok ? 0 : host_raise(lua, &error);
 }
 
 // session:load(graph)
@@ -189,6 +199,7 @@ int native_open_session(lua_State *lua) {
         {"free_bytes", free_bytes},
         {"add_source", add_source},
         {"rename", rename_tensors},
+        {"check_tie", check_tie},
         {"load", load},
         {"reference", reference},
         {"evaluate", evaluate},

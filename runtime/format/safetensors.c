@@ -252,6 +252,28 @@ bool stored_read(const StoredTensor *tensor, int64_t first, int64_t count, Dtype
                                    : read_along_rows(tensor, first, count, dtype, to, error);
 }
 
+bool store_check_tie(const TensorStore *store, const char *head, const char *embeddings, Error *error) {
+    const StoredTensor *copy = store_named(store, head, &(Error){0});
+    const StoredTensor *table = store_named(store, embeddings, &(Error){0});
+    if (!copy || !table || !dtype_is_float(table->dtype))
+        return true;
+    bool equal = dtype_is_float(copy->dtype) && copy->rows == table->rows && copy->columns == table->columns;
+    int64_t total = table->rows * table->columns;
+    Dtype dtype = copy->dtype == table->dtype ? table->dtype : DTYPE_F32;
+    for (int64_t first = 0; equal && first < total; first += CONVERSION_BLOCK) {
+        float left[CONVERSION_BLOCK], right[CONVERSION_BLOCK];
+        int64_t count = MIN(CONVERSION_BLOCK, total - first);
+        if (!stored_read(copy, first, count, dtype, left, error) ||
+            !stored_read(table, first, count, dtype, right, error))
+            return false;
+        equal = memcmp(left, right, count * dtype_bytes(dtype)) == 0;
+    }
+    return equal || FAIL(error,
+                         "%s: %s differs from %s, to which config.json ties it; set tie_word_embeddings to "
+                         "false there, and compile again",
+                         copy->path, head, embeddings);
+}
+
 static json_object *pair_of(int64_t first, int64_t second) {
     json_object *pair = json_object_new_array();
     json_object_array_add(pair, json_object_new_int64(first));

@@ -46,6 +46,10 @@ const StoredTensor *store_find(const TensorStore *store, const char *name, Tenso
 bool stored_read(const StoredTensor *tensor, int64_t first, int64_t count, Dtype dtype, void *to,
                  Error *error);
 
+// A checkpoint may hold a head that its config ties to the embeddings. Fails if the two then differ, since
+// transformers would use both.
+bool store_check_tie(const TensorStore *store, const char *head, const char *embeddings, Error *error);
+
 // Starts a file whose tensors, of which only name, dtype and shape matter, will follow in this order.
 void safetensors_write_header(FILE *stream, const StoredTensor *tensors, size_t count);
 

@@ -109,8 +109,12 @@ static bool open_model(Job *job, const Locations *locations, Error *error) {
                       : locate(locations->model, locations, json_text(model, "folder", ""));
     bool found = id || folder_exists(folder) ||
                  FAIL(error, "%s: the model's folder is missing; name it with --model", folder);
-    found = found && open_weights(sources_add(&job->sources, "model"), model, folder, error);
-    bool ok = found && check_config(model, folder, error);
+    TensorStore *store = sources_add(&job->sources, "model");
+    found = found && open_weights(store, model, folder, error);
+    json_object *tie = job->rank == 0 ? json_member(model, "tie", json_type_object) : NULL;
+    bool ok =
+        found && check_config(model, folder, error) &&
+        (!tie || store_check_tie(store, json_text(tie, "head", ""), json_text(tie, "embeddings", ""), error));
     free(folder);
     if (!found && id)
         return FAIL_AT(error,

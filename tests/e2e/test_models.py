@@ -76,6 +76,22 @@ def test_a_config_that_we_cannot_honour_is_refused_by_its_key(project, change):
     assert_one_message(project.compile(status=1), "config.json", *change)
 
 
+def test_a_stored_head_that_the_config_ties_must_equal_the_embeddings(tmp_path):
+    project = Project(tmp_path, tie_word_embeddings=True)
+    expected = project.train("train.steps=1", name="plain").adapter_file.read_bytes()
+    weights, path = make_weights(project.config), tmp_path / "model/model.safetensors"
+    head = weights["model.embed_tokens.weight"].copy()
+    save_tensors(path, weights | {"lm_head.weight": head})
+    assert project.train("train.steps=1").adapter_file.read_bytes() == expected
+    head[-1, -1] += 1
+    save_tensors(path, weights | {"lm_head.weight": head})
+    for refusal in (
+        project.run("--restart", status=1),
+        qlc("generate", tmp_path / "plan.bin", "--base", "-p", "Q", status=1),
+    ):
+        assert_one_message(refusal, "lm_head.weight differs", "set tie_word_embeddings to false")
+
+
 @pytest.mark.parametrize(
     ("change", "parts"),
     [
