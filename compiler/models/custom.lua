@@ -15,10 +15,26 @@ local BUILDER_METHODS = {
   "linear", "mul", "part_of_more", "rmsnorm", "rope", "rope_table", "scale", "split", "stored_as", "weight",
   "within",
 }
--- The fourth argument's keys. Attention's are not checked, since models.decoder passes its own options on.
+-- By method or library function: the keys of its options, and which argument holds them.
 local OPTIONS = {
-  linear = { "bias", "transposed" }, layernorm = { "bias" }, rmsnorm = { "head_size", "plus_one" },
-  weight = { "constant", "transposed" },
+  attention = { at = 4, "cap", "dropout", "head_size", "scale", "window" },
+  head = { at = 2, "bias", "cap" },
+  layernorm = { at = 4, "bias" },
+  linear = { at = 4, "bias", "transposed" },
+  rmsnorm = { at = 4, "head_size", "plus_one" },
+  rope_table = { at = 2, "frequencies", "long_above", "long_frequencies", "scale" },
+  weight = { at = 4, "constant", "transposed" },
+  ["decoder.attention"] = {
+    at = 5, "angles", "bias", "cap", "dropout", "fused", "head_norm", "head_size", "output", "output_bias",
+    "scale", "window",
+  },
+  ["decoder.gated_mlp"] = { at = 5, "activation", "bias", "fused" },
+  ["decoder.llama"] = {
+    at = 4, "bias", "eps", "fused", "head_norms", "mlp_bias", "output_bias", "residual_dropout", "rope",
+    "windows",
+  },
+  ["gemma.layers"] = { at = 4, "global", "head_norms", "period", "root", "score_cap", "sliding" },
+  ["rope.read"] = { at = 3, "aliases", "fraction", "layer_type", "original_length", "theta" },
 }
 local CONFIG_METHODS = {
   "activation", "factors", "flag", "get", "has", "layer_count", "number", "optional_positive",
@@ -92,12 +108,16 @@ local function is_value(value)
   return type(value) == "table" and math.type(rawget(value, "buffer")) == "integer"
 end
 
----@param method string
----@param options any
-local function check_options(method, options)
-  for _, key in ipairs(OPTIONS[method] and options and library.sorted_keys(options) or {}) do
-    if not values.is_listed(key, OPTIONS[method]) then
-      error(("%s has no option '%s'%s"):format(method, key, suggest.hint(key, OPTIONS[method])))
+---@param name string
+---@param ... any its arguments
+local function check_options(name, ...)
+  local known = OPTIONS[name]
+  local options = known and select(known.at, ...)
+  for _, key in ipairs(type(options) == "table" and library.sorted_keys(options) or {}) do
+    if not values.is_listed(key, known) then
+      local hint = suggest.hint(key, known)
+      error(("%s has no option '%s'%s"):format(name, key,
+        hint ~= "" and hint or "; it has " .. table.concat(known, ", ")))
     end
   end
 end
@@ -128,7 +148,7 @@ local function builder_for_file(g)
     if method == "layers" then
       return layers(...)
     end
-    check_options(method, (select(4, ...)))
+    check_options(method, ...)
     for index = 1, select("#", ...) do
       check_at_hand((select(index, ...)))
     end
@@ -144,7 +164,14 @@ end
 ---@return table
 local function require_library(name)
   assert(values.is_listed(name, LIBRARIES), "a family can require only " .. table.concat(LIBRARIES, ", "))
-  return copy_of((require(name)))
+  local checked = {}
+  for key, original in pairs(require(name)) do
+    checked[key] = function(...)
+      check_options(name:match "%w+$" .. "." .. key, ...)
+      return original(...)
+    end
+  end
+  return checked
 end
 
 ---@param path string

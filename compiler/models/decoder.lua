@@ -105,7 +105,11 @@ function decoder.attention(g, sizes, path, x, options)
   g:within(path)
   q, k = g:rope(q, options.angles, options.head_size), g:rope(k, options.angles, options.head_size)
   local output = path .. "." .. (options.output or "o_proj")
-  return g:linear(output, g:attention(q, k, v, options), sizes.width, { bias = options.output_bias })
+  local attended = g:attention(q, k, v, {
+    head_size = options.head_size, scale = options.scale, window = options.window, cap = options.cap,
+    dropout = options.dropout,
+  })
+  return g:linear(output, attended, sizes.width, { bias = options.output_bias })
 end
 
 ---@param g Builder

@@ -76,6 +76,15 @@ def test_any_use_of_split_has_one_gradient_fused_or_not(tmp_path, body):
         ('return g:activation("relu", x)', ["mine.lua:7", "relu", "silu"]),
         ('return g:linear(path .. ".up_proj", x, 64)', ["mine.lua:7", "already has", "up_proj.weight"]),
         ("return g:linear(path, y, 64, { bais = true })", ["mine.lua:7", "did you mean 'bias'"]),
+        (
+            "return g:attention(x, x, x, { softcap = 2 })",
+            ["mine.lua:7", "no option 'softcap'", "cap, dropout"],
+        ),
+        ("return g:head(embeddings, { bais = true })", ["mine.lua:7", "did you mean 'bias'"]),
+        (
+            "return require('models.decoder').attention(g, {}, path, x, { sliding_window = 8 })",
+            ["mine.lua:7", "decoder.attention has no option 'sliding_window'"],
+        ),
         ('return g:scale(x, config:number "gain")', ["config.json", "gain is missing"]),
         ("", ["mine.lua", "must return its output"]),
         ("return y", ["mine.lua"]),
