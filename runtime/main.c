@@ -196,6 +196,8 @@ static ExitStatus run_or_launch(Engine *engine, Job *job, const Options *options
         signals_stop_at_once();
     if (!job_open(job, &options->locations, error))
         return EXIT_FAILED;
+    if (job->plan.layout.ranks.count == 1 && !options->check)
+        launch_warn_of_copies();
     if (job->plan.layout.ranks.count == 1 || options->check)
         return run(engine, job, options, error);
     Launch launch = {argv, job->settings.gpu, options->rehearse, options->timeout_s};

@@ -58,6 +58,10 @@ Assignment environment_assignment(int32_t plan_ranks) {
     return (Assignment){NULL, 0, plan_ranks, plan_ranks, 0, plan_ranks};
 }
 
+bool environment_under_mpirun(void) {
+    return variable_number(LAUNCHERS[MPIRUN].job_ranks) > 0;
+}
+
 int32_t environment_own_rank(void) {
     return variable_number(getenv(RANK_VARIABLE) ? RANK_VARIABLE : LAUNCHERS[MPIRUN].rank);
 }

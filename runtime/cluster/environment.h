@@ -14,6 +14,7 @@ typedef struct {
 } Assignment;
 
 Assignment environment_assignment(int32_t plan_ranks);
+bool environment_under_mpirun(void); // even as its only process
 
 // Sets what all the assigned ranks share: their threads and, for GPUs, where they meet.
 bool environment_prepare(const Assignment *assignment, bool gpu, bool rehearsing, Error *error);

@@ -101,11 +101,22 @@ static bool check_assignment(const Launch *launch, const Layout *layout, const A
     if (assignment->job_ranks != ranks)
         return FAIL(error, "the plan has %d ranks, and %s started %d", ranks, assignment->launcher,
                     assignment->job_ranks);
+    if (!assignment->launcher && !launch->gpu && environment_under_mpirun()) // it cannot start another
+        return FAIL(error, "the plan has %d ranks, and mpirun started 1", ranks);
     return assignment->launcher || nodes == 1 || !launch->gpu || launch->rehearsing ||
            FAIL(error,
                 "the plan is for %d nodes of %d GPUs; start its ranks with srun, mpirun or torchrun, or run "
                 "them all on one GPU with --rehearse",
                 nodes, layout->per_node);
+}
+
+void launch_warn_of_copies(void) {
+    Assignment assignment = environment_assignment(1);
+    if (assignment.launcher && assignment.first_rank == 0)
+        notify("qlrun",
+               "warning: the plan is for one device, and %s started %d processes; to share the job, set "
+               "hardware.count",
+               assignment.launcher, assignment.job_ranks);
 }
 
 ExitStatus launch_ranks(const Launch *launch, const Layout *layout, Error *error) {

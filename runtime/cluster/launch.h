@@ -14,4 +14,7 @@ typedef struct {
 // Gives the job's status. A failure that rank 0 has already reported leaves the message empty.
 ExitStatus launch_ranks(const Launch *launch, const Layout *layout, Error *error);
 
+// For a plan of one rank. It is no error, since each process may have been given a plan of its own.
+void launch_warn_of_copies(void);
+
 #endif

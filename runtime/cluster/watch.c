@@ -14,7 +14,7 @@ enum { TICK_US = 20000 };
 static const double LONGEST_TICK_S = 1;       // a longer one means that the whole job was suspended
 static const double LEAST_START_UP_S = 60;    // libraries can take a while to load
 static const double LET_A_DEATH_SHOW_S = 0.5; // the others may notice a rank's death before it is complete
-static const double MPIRUN_CLEAN_UP_S = 3, LONGEST_EXIT_S = 30;
+static const double MPIRUN_CLEAN_UP_S = 5, LONGEST_EXIT_S = 30;
 
 typedef enum { PROCESS_RUNNING, PROCESS_STOPPED, PROCESS_GONE } ProcessState;
 
@@ -213,12 +213,16 @@ static bool await_children(Watch *watch, double longest_s) {
 }
 
 void watch_end(Watch *watch) {
+    bool aborting = false; // mpirun does that once it has lost a rank, and a signal then crashes it
     for (int32_t i = 0; i < watch->board->count; i++) {
         const Pulse *pulse = &watch->board->pulses[i];
-        if (pulse->pid && pulse->state != RANK_FINISHED && process_state(pulse->pid) != PROCESS_GONE)
+        bool unfinished = pulse->pid && pulse->state != RANK_FINISHED;
+        if (unfinished && process_state(pulse->pid) != PROCESS_GONE)
             kill(pulse->pid, SIGKILL);
+        aborting |= unfinished;
     }
-    signal_children(watch, SIGTERM); // which lets mpirun remove its shared memory
+    if (!aborting)
+        signal_children(watch, SIGTERM); // which lets mpirun remove its shared memory
     if (!await_children(watch, MPIRUN_CLEAN_UP_S)) {
         signal_children(watch, SIGKILL);
         await_children(watch, LONGEST_EXIT_S);

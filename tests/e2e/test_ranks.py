@@ -83,6 +83,7 @@ def test_a_dead_or_frozen_rank_ends_the_job(project, layout, rank, number, timeo
         assert time.monotonic() - disturbed_at < 20
         (message,) = job.messages()
         assert message.startswith(f"qlrun: rank {rank} on ") and cause in message
+        assert all(line.startswith(("step ", "qlrun: ")) for line in job.text().splitlines()), job.text()
 
 
 def test_a_killed_launcher_takes_its_ranks_with_it(project):
@@ -137,6 +138,15 @@ def test_a_launch_of_the_wrong_size_is_refused(project):
     project.compile(*JOB, *DATA)
     torchrun = {"RANK": 2, "WORLD_SIZE": 3, "LOCAL_RANK": 2}
     assert_one_message(project.run(env=torchrun, status=1), "the plan has 2 ranks, and torchrun started 3")
+    assert under_mpirun(project, ["plan.bin"], status=1) == [
+        "qlrun: the plan has 2 ranks, and mpirun started 1"
+    ]
     assert_one_message(project.run(env={"PATH": "/nowhere"}, status=1), "CPU ranks need Open MPI")
     assert_one_message(project.run("--timeout", "1min", status=2), "--timeout takes whole seconds")
     assert "are sound" in project.run("--check", env={"PATH": "/nowhere"}).stderr
+
+
+def test_a_plan_for_one_device_warns_of_a_launch_of_several(project):
+    project.compile("train.steps=1")
+    said = project.run(env={"RANK": 0, "WORLD_SIZE": 2, "LOCAL_RANK": 0}).stderr
+    assert "the plan is for one device, and torchrun started 2 processes" in said
