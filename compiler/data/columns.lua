@@ -8,8 +8,8 @@ local columns = {}
 ---@field unused string[] the other columns that may matter
 
 local WORDS = {
-  prompt = { "prompt", "question", "instruction", "query", "context", "input" },
-  completion = { "completion", "output", "chosen", "response", "answer" },
+  prompt = { "prompt", "question", "instruction", "query", "context", "input", "user", "human" },
+  completion = { "completion", "output", "chosen", "response", "answer", "assistant" },
   rejected = { "reject", "non_prefer", "disprefer", "lose", "bad", "negative" },
   chosen = { "chosen", "accept", "prefer", "win", "good", "positive" },
 }

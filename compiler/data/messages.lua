@@ -2,6 +2,7 @@
 local json = require "native.json"
 local problem = require "frontend.problem"
 local rows = require "data.rows"
+local suggest = require "frontend.suggest"
 
 local messages = {}
 
@@ -31,12 +32,15 @@ local function is_text_part(part)
   return rows.is_object(part) and part.type == "text"
 end
 
--- ShareGPT's speakers, and the usual roles in any letter case.
+-- ShareGPT's and Gemini's speakers, and the usual roles in any letter case.
 local ROLES = {
   human = "user", gpt = "assistant", chatgpt = "assistant", bard = "assistant", bing = "assistant",
+  bot = "assistant", model = "assistant", ai = "assistant",
   function_call = "assistant", observation = "tool", function_response = "tool",
   system = "system", user = "user", assistant = "assistant", tool = "tool",
 }
+
+local MAX_MISSPELT_BYTES = #"assistant" + 2
 
 ---A stray space or colon would otherwise leave an assistant's turn untrained, in silence.
 ---@param name string
@@ -101,6 +105,11 @@ local function read_message(message, name)
   local content = message.content --[[@as any]]
   message = rows.drop_nulls(with(message, "content", content)) -- a copy: `format` may reuse its tables
   message.role = usual_role(message.role) or message.role
+  local may_be_misspelt = not ROLES[message.role] and #message.role <= MAX_MISSPELT_BYTES
+  if may_be_misspelt and suggest.nearest(message.role, { "assistant" }) then
+    local format = "%s has the role %s, which would not be trained; did you mean 'assistant'?"
+    problem.raise(nil, format, name, json.encode(message.role))
+  end
   if message.tool_calls ~= nil and not json.is_array(message.tool_calls) then
     rows.refuse("tool_calls in " .. name, "a list", message.tool_calls)
   end

@@ -30,12 +30,12 @@ function rows.refuse(name, expected, value)
   problem.raise(nil, "%s must be %s; found %s", name, expected, found)
 end
 
----Tables exported to JSON write null for a column that a row lacks.
+---Tables exported to JSON write null for a column that a row lacks, or NaN if they come from pandas.
 ---@param object table
 ---@return table object
 function rows.drop_nulls(object)
   for key, value in pairs(object) do
-    if value == json.null then
+    if value == json.null or value ~= value then
       object[key] = nil
     end
   end

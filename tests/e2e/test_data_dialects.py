@@ -1,6 +1,7 @@
 """Rows as other tools write them give the examples that the standard columns give."""
 
 import json
+import math
 
 import pytest
 from support.examples import DataProject, assistant, user
@@ -42,6 +43,11 @@ def project(tmp_path):
             {"messages": [{"role": " user", "content": "Q"}, {"role": "assistant: ", "content": "A"}]},
             {"messages": [user("Q"), assistant("A")]},
         ),
+        (
+            {"messages": [user("Q"), {"role": "model", "content": "A"}]},
+            {"messages": [user("Q"), assistant("A")]},
+        ),
+        ({"instruction": "Q", "input": math.nan, "output": "A"}, {"messages": [user("Q"), assistant("A")]}),
         ({"Prompt": "Q", "Completion": "A"}, {"prompt": "Q", "completion": "A"}),
         ({"text": "T", "Prompt": "Q", "Completion": "A"}, {"prompt": "Q", "completion": "A"}),
         (
@@ -90,3 +96,13 @@ def test_unknown_columns_of_pairs_get_a_line_that_works(project):
     line = project.refuses(rows, ", ".join(rows[0]), recipe=DPO).stderr.splitlines()[-1]
     standard = [{"prompt": "Q", "chosen": "A", "rejected": "B"}]
     assert project.examples(rows, data=line, recipe=DPO) == project.examples(standard, recipe=DPO)
+
+
+def test_the_guess_takes_the_user_for_the_prompt_and_not_the_system(project):
+    refusal = project.refuses([{"system": "S", "user": "Q", "assistant": "A"}], "system, user, assistant")
+    assert 'columns = { prompt = "user", completion = "assistant" } --[[ leaves out system' in refusal.stderr
+
+
+def test_a_misspelt_assistant_is_refused(project):
+    rows = [{"messages": [user("Q"), {"role": "assistent", "content": "A"}, user("R"), assistant("B")]}]
+    project.refuses(rows, "message 2 of messages", "did you mean 'assistant'?")
