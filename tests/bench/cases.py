@@ -60,7 +60,7 @@ BATCHINGS = {
     for padded in (False, True)
     for count in (1, 2, 4)
 }
-FASTEST_BATCHING = "padding-free-1"
+FASTEST_BATCHING = "padding-free-2"
 
 # The plain stack always recomputes: its activations would take most of an 80 GB card, or more.
 FASTEST = {"unsloth": "off", "liger": "off", "plain": "on"}
