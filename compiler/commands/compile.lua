@@ -67,6 +67,12 @@ local function compile(recipe, path)
     local format = "%s: warning: eval_every is idle without evaluation rows; set data.holdout or data.eval"
     system.notify(format:format(recipe.where "train.eval_every"))
   end
+  local layout, batch = manifest.summary.layout, recipe.settings.train.global_batch
+  if layout.data * layout.shard > batch then
+    local format = "%s: warning: a step's %d examples leave some of the %d copies of the model idle; "
+      .. "global_batch counts those of all devices"
+    system.notify(format:format(recipe.where "train.global_batch", batch, layout.data * layout.shard))
+  end
   folders.notify_limits(job, manifest.stack)
   system.print(data.describe(job.data) .. "\n")
   system.print(("%s %s%s. Predicted: %s.\n"):format(path, report.verdict(manifest.summary),

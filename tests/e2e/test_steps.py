@@ -99,6 +99,12 @@ def test_the_newest_checkpoints_are_kept(project, settings, steps):
     assert {path.name for path in result.folder.glob("checkpoints/*")} == {f"step-{step}" for step in steps}
 
 
+def test_a_batch_smaller_than_the_replicas_is_a_warning(project):
+    three = ("hardware=cpu{count=3}", "parallel={data=3}")
+    assert "some of the 3 copies of the model idle" in project.compile(*three, "train.global_batch=2").stderr
+    assert project.compile(*three, "train.global_batch=3").stderr == ""
+
+
 def test_eval_every_without_evaluation_rows_is_a_warning(project):
     assert "warning: eval_every is idle" in project.compile("train.eval_every=2").stderr
     assert project.compile().stderr == project.compile("train.eval_every=2", "data.holdout=2").stderr == ""
