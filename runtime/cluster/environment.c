@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "runtime/base/clock.h"
 #include "runtime/base/hash.h"
 
 // Below the ports that Linux hands out by itself.
@@ -73,17 +74,28 @@ static void share_cores(const Assignment *assignment) {
         variable_set("OMP_NUM_THREADS", "%d", MAX(1, MIN(allowed, cores / assignment->node_ranks)));
 }
 
-static bool meet_on_a_free_port(Error *error) {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    socklen_t length = sizeof address;
+static bool is_free(int port) {
+    struct sockaddr_in address = {
+        .sin_family = AF_INET, .sin_port = htons(port), .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     int probe = socket(AF_INET, SOCK_STREAM, 0);
-    bool ok = (probe >= 0 && bind(probe, (struct sockaddr *)&address, length) == 0 &&
-               getsockname(probe, (struct sockaddr *)&address, &length) == 0) ||
-              FAIL(error, "there is no port on which the ranks can meet: %s", strerror(errno));
+    bool bound = probe >= 0 && bind(probe, (struct sockaddr *)&address, sizeof address) == 0;
     if (probe >= 0)
         close(probe);
-    variable_set("NCCL_COMM_ID", "127.0.0.1:%d", ntohs(address.sin_port));
-    return ok;
+    return bound;
+}
+
+// Not one that Linux chooses: it may give that to another socket before NCCL has bound it.
+static bool meet_on_a_free_port(Error *error) {
+    double seeds[] = {getpid(), clock_seconds()};
+    uint64_t first = hash_bytes(seeds, sizeof seeds, 0) % JOB_PORTS;
+    for (uint64_t i = first; i < first + JOB_PORTS; i++) {
+        int port = FIRST_JOB_PORT + (int)(i % JOB_PORTS);
+        if (is_free(port)) {
+            variable_set("NCCL_COMM_ID", "127.0.0.1:%d", port);
+            return true;
+        }
+    }
+    return FAIL(error, "there is no port on which the ranks can meet: %s", strerror(errno));
 }
 
 // The first name of a Slurm host list: "a[07-09,12]b,c" gives "a07b".
