@@ -87,8 +87,7 @@ static void visit(Decoder *decoder, Instruction *instruction) {
                 MAX(decoder->start, (role->written ? decoder->used_at : decoder->written_at)[view->buffer]);
         return;
     }
-    // A wait may be for the weights themselves, if they are streamed or sharded.
-    if (instruction->op == OP_wait || must_wait(decoder, instruction)) {
+    if (must_wait(decoder, instruction)) {
         move_pending(decoder, position - 1);
         decoder->start = position;
     }
@@ -97,6 +96,15 @@ static void visit(Decoder *decoder, Instruction *instruction) {
         if (role->written)
             decoder->written_at[view->buffer] = position;
     }
+}
+
+// While copies keep the link to the host busy, the events cost more than they save.
+static bool has_transfers(const Mover *mover, int64_t position) {
+    Range layer = layer_around(mover, position);
+    for (size_t i = layer.first; i < layer.end; i++)
+        if (mover->instructions[i].op == OP_transfer)
+            return true;
+    return false;
 }
 
 void decode_ahead(Pass *pass) {
@@ -109,14 +117,16 @@ void decode_ahead(Pass *pass) {
     Decoder decoder = {mover_for(pass->graph), lives, room_bytes,
                        .written_at = allocate(program->buffers.count, sizeof(int64_t)),
                        .used_at = allocate(program->buffers.count, sizeof(int64_t))};
+    bool moves = false;
     for (size_t i = program_block(program, BLOCK_FORWARD).first; i < program->instructions.count; i++) {
         Instruction *instruction = &program->instructions.items[i];
         bool opens_block = instruction->block != instruction[-1].block;
         if (opens_block || instruction->layer != instruction[-1].layer) {
             decoder.pending.count = 0;
             decoder.start = (int64_t)i - !opens_block;
+            moves = instruction->layer != NO_LAYER && !has_transfers(&decoder.mover, (int64_t)i);
         }
-        if (instruction->layer != NO_LAYER)
+        if (moves)
             visit(&decoder, instruction);
     }
     free(decoder.pending.items);

@@ -31,6 +31,10 @@ static double softmax_overhead(Op op, const Arguments *args) {
     return (1 + SOFTMAX_COLUMNS / head_size) / (1 + SOFTMAX_COLUMNS / RATED_HEAD_SIZE);
 }
 
+double cost_hidden_seconds(const Instruction *instruction, const Speeds *speeds) {
+    return prepares_weights(instruction) ? LAUNCHES[WORK_OTHER] * speeds->launch_s : 0;
+}
+
 double cost_seconds(const Program *program, const Instruction *instruction, const Conditions *conditions) {
     const Speeds *speeds = &conditions->speeds;
     Arguments args;
@@ -46,6 +50,6 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
     if (instruction->op == OP_matmul_fp8)
         work.flops /= FP8_SPEEDUP;
     double arithmetic_s = work.flops > 0 ? work.flops / speeds->flops_per_s[work.kind] : 0;
-    double launches = prepares_weights(instruction) ? 0 : LAUNCHES[work.kind]; // decode_ahead hides theirs
-    return launches * speeds->launch_s + fmax(arithmetic_s, work.bytes / speeds->bytes_per_s);
+    double launch_s = LAUNCHES[work.kind] * speeds->launch_s - cost_hidden_seconds(instruction, speeds);
+    return launch_s + fmax(arithmetic_s, work.bytes / speeds->bytes_per_s);
 }

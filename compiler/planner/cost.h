@@ -19,6 +19,9 @@ typedef struct {
     Speeds speeds;
 } Conditions;
 
+// What decoding ahead saves, and cost_seconds leaves out.
+double cost_hidden_seconds(const Instruction *instruction, const Speeds *speeds);
+
 double cost_seconds(const Program *program, const Instruction *instruction, const Conditions *conditions);
 
 // The times and sizes that .ci/types/graph.lua describes as Prices.

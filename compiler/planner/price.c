@@ -122,6 +122,7 @@ static void price_time(const Pricer *pricer, Instruction *instruction, double se
     } else if (instruction->layer != NO_LAYER) {
         json_object *layer = layer_in(prices, instruction->layer);
         add_to(layer, forward ? "forward_s" : "backward_s", seconds);
+        add_to(layer, "hidden_s", cost_hidden_seconds(instruction, &pricer->conditions->speeds));
         if (forward)
             price_saved(pricer, instruction, layer);
         else

@@ -12,7 +12,7 @@ JOBS = {
     "int8 and DoRA": ("quant=int8{}", "adapters={lora{dora=true}}"),
     "fp8": ("precision=fp8",),
     "recomputed in chunks": ("execution.recompute=all", "execution.mlp_rows=16"),
-    "on the host": ("execution.offload=true", "execution.stream_weights=true"),
+    "streamed": ("execution.stream_weights=true",),  # the last layer fetches none
     "sharded stages": layout_settings(LAYOUTS["shard 2 x pipeline 2"]),
 }
 
@@ -33,7 +33,7 @@ def test_the_result_and_the_peak_stay(tmp_path, name):
     assert lower_bounds(tmp_path / "ahead.bin") == lower_bounds(tmp_path / "in-line.bin")
 
 
-def test_a_gpu_decodes_nearly_all_weights_ahead_unless_told_not_to(tmp_path):
+def test_a_gpu_decodes_nearly_all_weights_ahead_unless_pinned_or_streaming(tmp_path):
     def share_ahead(*flags):
         qlc("compile", ROOT / "recipes/bench/tight.lua", "-o", tmp_path / "plan.bin", *flags)
         lines = qlc("dump", "--full", tmp_path / "plan.bin").stdout.splitlines()
@@ -42,6 +42,7 @@ def test_a_gpu_decodes_nearly_all_weights_ahead_unless_told_not_to(tmp_path):
 
     assert share_ahead() > 0.95
     assert share_ahead("--set", "execution.decode_ahead=false") == 0
+    assert share_ahead("--set", "execution.stream_weights=true") < 0.1
 
 
 def test_the_profile_shows_the_stream(tmp_path):
