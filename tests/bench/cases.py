@@ -60,7 +60,7 @@ BATCHINGS = {
     for padded in (False, True)
     for count in (1, 2, 4)
 }
-FASTEST_BATCHING = "padding-free-2"
+FASTEST_BATCHING = "padding-free-2"  # `padded-2` ties with it, in far more memory
 
 # The plain stack always recomputes: its activations would take most of an 80 GB card, or more.
 FASTEST = {"unsloth": "off", "liger": "off", "plain": "on"}
