@@ -7,9 +7,10 @@ local columns = {}
 ---@field names table<string, string> the row's name for each of ours
 ---@field unused string[] the other columns that may matter
 
+-- Patterns for the start of a word in a name, the best first.
 local WORDS = {
-  prompt = { "prompt", "question", "instruction", "query", "context", "input", "user", "human" },
-  completion = { "completion", "output", "chosen", "response", "answer", "assistant" },
+  prompt = { "prompt", "question", "instruction", "query", "context", "input", "user$", "human$" },
+  completion = { "completion", "output", "chosen", "response", "answer", "assistant$" },
   rejected = { "reject", "non_prefer", "disprefer", "lose", "bad", "negative" },
   chosen = { "chosen", "accept", "prefer", "win", "good", "positive" },
 }

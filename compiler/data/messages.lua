@@ -40,7 +40,7 @@ local ROLES = {
   system = "system", user = "user", assistant = "assistant", tool = "tool",
 }
 
-local MAX_MISSPELT_BYTES = #"assistant" + 2
+local MISSPELLING_EDITS = 2
 
 ---A stray space or colon would otherwise leave an assistant's turn untrained, in silence.
 ---@param name string
@@ -105,8 +105,7 @@ local function read_message(message, name)
   local content = message.content --[[@as any]]
   message = rows.drop_nulls(with(message, "content", content)) -- a copy: `format` may reuse its tables
   message.role = usual_role(message.role) or message.role
-  local may_be_misspelt = not ROLES[message.role] and #message.role <= MAX_MISSPELT_BYTES
-  if may_be_misspelt and suggest.nearest(message.role, { "assistant" }) then
+  if not ROLES[message.role] and suggest.nearest(message.role, { "assistant" }, MISSPELLING_EDITS) then
     local format = "%s has the role %s, which would not be trained; did you mean 'assistant'?"
     problem.raise(nil, format, name, json.encode(message.role))
   end

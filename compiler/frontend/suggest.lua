@@ -29,15 +29,16 @@ end
 ---The first of the closest candidates, ignoring case; nil if even that differs in over half its letters.
 ---@param word string
 ---@param candidates string[]
+---@param most_edits? integer a stricter limit
 ---@return string?
-function suggest.nearest(word, candidates)
+function suggest.nearest(word, candidates, most_edits)
   if #word > MAX_WORD_BYTES then
     return nil
   end
   local best, least = nil, math.huge
   for _, candidate in ipairs(candidates) do
     local edits = distance(word:lower(), candidate:lower())
-    if edits < least and edits <= math.max(#word, #candidate) / 2 then
+    if edits < least and edits <= (most_edits or math.max(#word, #candidate) / 2) then
       best, least = candidate, edits
     end
   end

@@ -103,6 +103,14 @@ def test_the_guess_takes_the_user_for_the_prompt_and_not_the_system(project):
     assert 'columns = { prompt = "user", completion = "assistant" } --[[ leaves out system' in refusal.stderr
 
 
+def test_the_guess_does_not_take_a_humans_answer_for_the_prompt(project):
+    project.refuses(
+        [{"problem": "Q", "human_response": "A"}], 'prompt = "problem", completion = "human_response"'
+    )
+
+
 def test_a_misspelt_assistant_is_refused(project):
     rows = [{"messages": [user("Q"), {"role": "assistent", "content": "A"}, user("R"), assistant("B")]}]
     project.refuses(rows, "message 2 of messages", "did you mean 'assistant'?")
+    rows[0]["messages"][1]["role"] = "consultant"
+    assert len(project.examples(rows)) == 1
