@@ -118,6 +118,8 @@ local function check_options(name, ...)
       local hint = suggest.hint(key, known)
       error(("%s has no option '%s'%s"):format(name, key,
         hint ~= "" and hint or "; it has " .. table.concat(known, ", ")))
+    elseif key == "rope" then
+      check_options("rope.read", nil, nil, options.rope)
     end
   end
 end

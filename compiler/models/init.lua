@@ -94,7 +94,8 @@ function models.open(recipe)
   model.linears, model.parameters, model.layer_count = g.linears, g.parameters, g.layer_count
   model.max_length, model.long_above, model.renames = g.max_length, g.long_above, g.renames
   local is_tied = model.embeddings and model.head.module == model.embeddings.module
-  if is_tied and config:get "tie_word_embeddings" ~= false then
+  local read_by_file = config.effective.architecture_reads -- a user's family may tie whatever the config says
+  if is_tied and (not read_by_file or read_by_file.tie_word_embeddings) then
     model.tie = { head = "lm_head.weight", embeddings = model.embeddings.module .. ".weight" }
   end
   model.quantized = quantization.of_checkpoint(model)

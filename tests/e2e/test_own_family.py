@@ -85,6 +85,10 @@ def test_any_use_of_split_has_one_gradient_fused_or_not(tmp_path, body):
             "return require('models.decoder').attention(g, {}, path, x, { sliding_window = 8 })",
             ["mine.lua:7", "decoder.attention has no option 'sliding_window'"],
         ),
+        (
+            "return require('models.decoder').llama(g, config, {}, { rope = { thetha = 5 } })",
+            ["mine.lua:7", "did you mean 'theta'"],
+        ),
         ('return g:scale(x, config:number "gain")', ["config.json", "gain is missing"]),
         ("", ["mine.lua", "must return its output"]),
         ("return y", ["mine.lua"]),
