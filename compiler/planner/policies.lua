@@ -125,12 +125,13 @@ local function price(layer, split, streamed, terms)
   local both_s = exposed_s(layer, split.recompute_s, moved_bytes * terms.fill / link, weight_bytes / link)
     + (moved_bytes + weight_bytes > 0 and in_line_s or 0)
   local gather_s = exposed_s(layer, split.recompute_s, 0, absent_bytes / terms.shard_bytes_per_s)
+  local pinned_off_s = terms.pins.decode_ahead == false and moved_bytes + weight_bytes == 0 and in_line_s or 0
   return {
     split = split, streamed = streamed, offloaded_bytes = moved_bytes * terms.in_flight,
     resident_bytes = kept_bytes + layer.weight_bytes - weight_bytes - absent_bytes,
     host_bytes = moved_bytes * terms.in_flight + weight_bytes,
     recompute_s = split.recompute_s, stream_s = stream_s, offload_s = both_s - stream_s, gather_s = gather_s,
-    seconds = split.recompute_s + both_s + gather_s,
+    seconds = split.recompute_s + both_s + gather_s + pinned_off_s,
   }
 end
 

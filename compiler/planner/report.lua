@@ -212,6 +212,7 @@ local function choice_rows(summary)
   local function chunked(rows)
     return rows < choices.micro_batch_tokens and counted(rows, "row") .. " at a time" or "all rows at once"
   end
+  local has_transfers = choices.offloaded_layers ~= "none" or choices.streamed_layers ~= "none"
   return {
     {
       "micro-batch", "up to " .. counted(choices.micro_batch_tokens, "token"),
@@ -223,7 +224,10 @@ local function choice_rows(summary)
     priced("embeddings", "host_embeddings", choices.host_embeddings and "on the host" or "on the device"),
     { "head", chunked(choices.head_rows) },
     { "MLP", chunked(choices.mlp_rows) },
-    { "decode ahead", choices.decode_ahead and "on" or "off" },
+    {
+      "decode ahead", choices.decode_ahead and "on" or "off",
+      choices.decode_ahead and has_transfers and "except in layers that offload or stream" or nil,
+    },
     { "fusion", choices.fuse and "on" or "off" },
   }
 end

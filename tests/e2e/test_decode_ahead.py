@@ -45,6 +45,12 @@ def test_a_gpu_decodes_nearly_all_weights_ahead_unless_pinned_or_streaming(tmp_p
     assert share_ahead("--set", "execution.stream_weights=true") < 0.1
 
 
+def test_pinning_it_off_is_predicted_to_cost_time():
+    recipe = ROOT / "recipes/bench/single.lua"
+    ahead, in_line = explain(recipe), explain(recipe, "execution.decode_ahead=false")
+    assert in_line["predicted_tokens_per_s"] < ahead["predicted_tokens_per_s"]
+
+
 def test_the_profile_shows_the_stream(tmp_path):
     project = project_for(tmp_path, "sft")
     project.compile(AHEAD)
