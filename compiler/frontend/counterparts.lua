@@ -2,7 +2,7 @@
 -- wrong key.
 local GLOBAL_BATCH = "set train.global_batch, the examples in a step over all devices"
 local LEARNING_RATE = "set train.optimizer = adamw { lr = ... }"
-local WARMUP = 'set train.schedule = linear { warmup = ... }, in steps or such as "3%"'
+local WARMUP = 'set warmup in train.schedule, in steps or such as "3%"'
 
 ---@type table<string, string>
 return {
@@ -26,5 +26,5 @@ return {
   dataset_text_field = "set data.columns = { text = ... }",
   r = "set lora { rank = ... }",
   target_modules = "set lora { targets = ... }",
-  loss_type = "set dpo { variant = ... }",
+  loss_type = "only dpo has kinds: set dpo { variant = ... }",
 }
