@@ -32,7 +32,7 @@
 ---@field weight_bytes number that could be streamed
 ---@field saved SavedValue[]
 ---@field restored_token_bytes? number that the backward pass writes again, and that could be saved too
----@field hidden_s? number that decoding ahead saves; already taken off forward_s and backward_s
+---@field hidden_s number that decoding ahead saves; already taken off forward_s and backward_s
 ---@field restore_s? number
 ---@field signature? string equal for layers that cost the same
 

@@ -60,7 +60,7 @@ function replacements.tables(recipe, model)
   local embeddings = { module = model.embeddings.module, rows = size, columns = model.embeddings.columns }
   local head = { module = "lm_head", rows = size, columns = model.head.columns }
   local replaceable = { embeddings, not model.head.bias and head or nil }
-  local tied = model.head.module == model.embeddings.module
+  local tied = model.tied
   return {
     size = size, added = added, vocabulary = vocabulary, embeddings = embeddings, head = head, tied = tied,
     with_rows = { embeddings, not tied and head or nil },

@@ -28,7 +28,8 @@ local DTYPES = { bfloat16 = "bf16", float16 = "f16", float32 = "f32" }
 ---@field max_length? integer of an example, if positions are learned
 ---@field long_above? integer the length beyond which an example's positions turn otherwise
 ---@field renames Rename[]
----@field tie? { head: string, embeddings: string } the names of the tensors, if the two are one
+---@field tied boolean whether the head is the embeddings
+---@field tie? { head: string, embeddings: string } the two tensors' names, if it is the config that ties them
 ---@field private family Family
 local Model = {}
 Model.__index = Model
@@ -93,9 +94,9 @@ function models.open(recipe)
   graph:release()
   model.linears, model.parameters, model.layer_count = g.linears, g.parameters, g.layer_count
   model.max_length, model.long_above, model.renames = g.max_length, g.long_above, g.renames
-  local is_tied = model.embeddings and model.head.module == model.embeddings.module
+  model.tied = model.embeddings and model.head.module == model.embeddings.module
   local read_by_file = config.effective.architecture_reads -- a user's family may tie whatever the config says
-  if is_tied and (not read_by_file or read_by_file.tie_word_embeddings) then
+  if model.tied and (not read_by_file or read_by_file.tie_word_embeddings) then
     model.tie = { head = "lm_head.weight", embeddings = model.embeddings.module .. ".weight" }
   end
   model.quantized = quantization.of_checkpoint(model)

@@ -45,45 +45,39 @@ Life *find_lives(const Program *program) {
     return lives;
 }
 
-int64_t *measure_room(const Program *program, const Life *lives, Space space) {
-    size_t moments = program->instructions.count + 2;
-    int64_t *bytes = allocate(moments, sizeof *bytes), peak = 0;
+// The bytes that are live at each instruction, and at the end. `fullest` is the first with the most.
+static int64_t *measure_live(const Program *program, const Life *lives, Space space, int64_t *fullest) {
+    int64_t end = (int64_t)program->instructions.count, *bytes = allocate(end + 2, sizeof *bytes);
     for (size_t i = 1; i < program->buffers.count; i++)
         if (program->buffers.items[i].space == space && lives[i].first <= lives[i].last) {
             bytes[lives[i].first] += lives[i].bytes;
             bytes[lives[i].last + 1] -= lives[i].bytes;
         }
-    for (size_t moment = 1; moment < moments; moment++) {
+    *fullest = 0;
+    for (int64_t moment = 1; moment <= end; moment++) {
         bytes[moment] += bytes[moment - 1];
-        peak = MAX(peak, bytes[moment]);
+        *fullest = bytes[moment] > bytes[*fullest] ? moment : *fullest;
     }
-    for (size_t moment = 0; moment < moments; moment++)
-        bytes[moment] = peak - bytes[moment];
     return bytes;
 }
 
 int64_t measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]) {
-    size_t moments = program->instructions.count + 2;
-    int64_t(*changes)[USE_KINDS] = allocate(moments, sizeof *changes);
     Life *lives = find_lives(program);
+    int64_t fullest, *bytes = measure_live(program, lives, space, &fullest), peak = bytes[fullest];
+    memset(bytes_by_use, 0, USE_KINDS * sizeof *bytes_by_use);
     for (size_t i = 1; i < program->buffers.count; i++) {
         const Buffer *buffer = &program->buffers.items[i];
-        if (buffer->space == space && lives[i].first <= lives[i].last) {
-            changes[lives[i].first][buffer->use] += lives[i].bytes;
-            changes[lives[i].last + 1][buffer->use] -= lives[i].bytes;
-        }
+        if (buffer->space == space && lives[i].first <= fullest && fullest <= lives[i].last)
+            bytes_by_use[buffer->use] += lives[i].bytes;
     }
-    int64_t live[USE_KINDS] = {0}, total = 0, peak = -1;
-    for (size_t moment = 0; moment < moments; moment++) {
-        for (BufferUse use = 0; use < USE_KINDS; use++) {
-            live[use] += changes[moment][use];
-            total += changes[moment][use];
-        }
-        if (total > peak)
-            memcpy(bytes_by_use, live, sizeof live);
-        peak = MAX(peak, total);
-    }
-    free(changes);
+    free(bytes);
     free(lives);
     return peak;
+}
+
+int64_t *measure_room(const Program *program, const Life *lives, Space space) {
+    int64_t fullest, *bytes = measure_live(program, lives, space, &fullest), peak = bytes[fullest];
+    for (size_t moment = 0; moment < program->instructions.count; moment++)
+        bytes[moment] = peak - bytes[moment];
+    return bytes;
 }

@@ -38,7 +38,7 @@ function ladders.price(graph, shape, device)
   for _, layer in ipairs(prices.layers) do
     layer.forward_s, layer.backward_s = layer.forward_s * parts, layer.backward_s * parts
     layer.restore_s = layer.restore_s and layer.restore_s * parts
-    layer.hidden_s = layer.hidden_s and layer.hidden_s * parts
+    layer.hidden_s = layer.hidden_s * parts
     for _, value in ipairs(layer.saved) do
       value.recompute_s = value.recompute_s and value.recompute_s * parts
     end

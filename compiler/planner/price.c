@@ -64,9 +64,9 @@ static void price_saved(const Pricer *pricer, const Instruction *instruction, js
 static json_object *layer_in(json_object *prices, int32_t layer) {
     json_object *layers = list_in(prices, "layers");
     while (json_object_array_length(layers) <= (size_t)layer)
-        json_object_array_add(
-            layers,
-            json_tokener_parse("{\"forward_s\": 0, \"backward_s\": 0, \"weight_bytes\": 0, \"saved\": []}"));
+        json_object_array_add(layers,
+                              json_tokener_parse("{\"forward_s\": 0, \"backward_s\": 0, \"hidden_s\": 0, "
+                                                 "\"weight_bytes\": 0, \"saved\": []}"));
     return json_object_array_get_idx(layers, layer);
 }
 
