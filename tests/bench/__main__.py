@@ -120,8 +120,8 @@ def measure_all(card, options):
                 results.add(stack, [name], ours.measure, cases.CASES[name], card, options)
         # Only now, because `70b` pins 81 GiB of the host's memory.
         workers = start_workers(options, cleanup, results.note)
-        for peer in dict.fromkeys(worker.peer for worker in workers):
-            group = [worker for worker in workers if worker.peer == peer]
+        for group in peers.groups(workers):
+            peer = group[0].peer
             results.note(f"loading {peer}")
             peers.load_together(group)
             results.note(f"timing {peer}")

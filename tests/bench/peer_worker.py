@@ -168,7 +168,9 @@ def stages(peer, folder, work):
     model = (
         load_unsloth(folder, work) if peer == "unsloth" else load_transformers(folder, work, peer == "liger")
     )
-    compile_kernels(model.train(), work)
+    model.train()
+    if peer != "plain":  # it compiles nothing, and its pass would take the memory that others load into
+        compile_kernels(model, work)
     yield {}
     yield peer_pairs.time_steps(model, folder, work) if work.loss == "orpo" else time_steps(model, work)
 

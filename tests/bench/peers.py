@@ -1,10 +1,11 @@
 """Runs the peers, each workload in a fresh process so that none inherits another's memory.
 
-All processes import at once. Then, one peer at a time, its processes load and compile together, and are timed
-one after another while the rest wait.
+All processes import at once. Then a few of one peer's load and compile together, and are timed one after
+another while the rest wait.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import select
@@ -17,6 +18,7 @@ from bench.cases import CASES, FASTEST_BATCHING, MeasurementError
 
 TESTS = Path(__file__).resolve().parents[1]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_DISABLE_AUTO_UPDATES": "1"}
+MOST_LOADED = 5  # each holds 7 to 9 GiB of the card while it waits
 
 
 class Worker:
@@ -92,7 +94,8 @@ class Worker:
 
 
 def hunger(workload):
-    return workload["recompute"] == "off", workload["loss"] == "orpo", workload["dropout"], workload["model"]
+    tokens = workload["rows"] * workload["length"]
+    return workload["recompute"] == "off", tokens, workload["dropout"], workload["model"]
 
 
 def workloads(peer, selection, batching=FASTEST_BATCHING):
@@ -111,6 +114,13 @@ def workloads(peer, selection, batching=FASTEST_BATCHING):
 def finish_imports(workers):
     for worker in workers:
         worker.versions = worker.answer()
+
+
+def groups(workers):
+    """Gives the lists of workers that share the card."""
+    for _, of_one_peer in itertools.groupby(workers, lambda worker: worker.peer):
+        waiting = list(of_one_peer)
+        yield from (waiting[start : start + MOST_LOADED] for start in range(0, len(waiting), MOST_LOADED))
 
 
 def load_together(workers):

@@ -65,6 +65,12 @@ def test_equal_workloads_are_measured_once_and_the_hungriest_last():
     assert [names for _, names in peers.workloads("liger", selection)] == [["tight"], ["fast"], ["dropout"]]
 
 
+def test_only_a_few_workers_of_one_peer_share_the_card():
+    workers = [SimpleNamespace(peer=peer) for peer in ["unsloth"] * 7 + ["plain"] * 2]
+    groups = list(peers.groups(workers))
+    assert [len(group) for group in groups] == [5, 2, 2] and groups[2] == workers[7:]
+
+
 def measure_script(options, body):
     """Runs a worker whose interpreter is a shell script."""
     script = options.scratch / "python"
