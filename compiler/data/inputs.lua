@@ -6,6 +6,7 @@ local json = require "native.json"
 local names = require "hub.names"
 local problem = require "frontend.problem"
 local splits = require "data.splits"
+local system = require "native.system"
 
 local inputs = {}
 
@@ -111,6 +112,20 @@ local function hub_place(recipe)
   return recipe.where "data.hub" .. ": " .. recipe.settings.data.hub
 end
 
+---A glob for training easily takes in the evaluation file beside it.
+---@param found Inputs
+local function warn_of_overlap(found)
+  local trained = {}
+  for index, path in ipairs(found.files) do
+    local absolute = files.absolute(path)
+    if index <= found.train_files then
+      trained[absolute] = true
+    elseif trained[absolute] then
+      return system.notify(("warning: %s is used for both training and evaluation"):format(path))
+    end
+  end
+end
+
 ---Downloads what the cache lacks of a hub data set.
 ---@param recipe Recipe
 ---@return Inputs
@@ -127,6 +142,7 @@ function inputs.locate(recipe)
     problem.raise(settings.eval, "this folder holds several splits; name the folder of one")
   end
   add_local(recipe, "eval_split", { settings.eval }, found.files)
+  warn_of_overlap(found)
   return found
 end
 

@@ -17,7 +17,13 @@ local KEYWORDS = {
 local NOT_DATA = { ["config.json"] = true, ["dataset_info.json"] = true, ["dataset_infos.json"] = true,
   ["dataset_dict.json"] = true, ["state.json"] = true }
 -- Where files of several kinds are equally many, the first of these is taken.
-local EXTENSIONS = { "parquet", "arrow", "jsonl", "json", "csv", "tsv" }
+local EXTENSIONS = { "parquet", "arrow", "jsonl", "json", "ndjson", "csv", "tsv" }
+local FORMATS = {
+  parquet = "parquet", arrow = "arrow",
+  jsonl = "json", json = "json", ndjson = "json",
+  csv = "csv", tsv = "csv",
+}
+local COMPRESSIONS = { gz = true, zst = true, zstd = true, bz2 = true, xz = true, lz4 = true, zip = true }
 
 ---@param names string[]
 ---@param accepts fun(name: string): any
@@ -30,19 +36,38 @@ local function filtered(names, accepts)
   return kept
 end
 
+---@param name string
+---@return string? extension nil unless it is one of data
+---@return boolean is_compressed
+function splits.data_extension(name)
+  local stem, last = name:lower():match "^(.*)%.(%w+)$"
+  local extension = COMPRESSIONS[last] and stem:match "%.(%w+)$" or last
+  return FORMATS[extension] and extension, COMPRESSIONS[last] ~= nil
+end
+
+---@param name string
+---@return boolean
+local function is_data(name)
+  local hidden = ("/" .. name):find "/%." or ("/" .. name):find "/__[^/]*/"
+  return splits.data_extension(name) ~= nil and not hidden and not NOT_DATA[name:match "[^/]*$"]
+end
+
 ---Data sets often hold the same rows in two formats.
----@param names string[]
----@return string[] names those of the commonest format
-local function data_files(names)
-  local best = {}
+---@param names string[] of data
+---@return string[] names those in the format of the commonest extension
+local function in_one_format(names)
+  local commonest, most = nil, 0
   for _, extension in ipairs(EXTENSIONS) do
-    local kept = filtered(names, function(name)
-      local hidden = ("/" .. name):find "/%." or ("/" .. name):find "/__[^/]*/"
-      return name:lower():match "%.(%w+)$" == extension and not hidden and not NOT_DATA[name:match "[^/]*$"]
+    local count = #filtered(names, function(name)
+      return splits.data_extension(name) == extension
     end)
-    best = #kept > #best and kept or best
+    if count > most then
+      commonest, most = extension, count
+    end
   end
-  return best
+  return filtered(names, function(name)
+    return FORMATS[splits.data_extension(name)] == FORMATS[commonest]
+  end)
 end
 
 ---@param names string[]
@@ -98,29 +123,60 @@ local function as_list(value)
   return json.is_array(value) and value or { value }
 end
 
+---@param names string[] all the data set's
+---@param folder string "" or a path that ends in a slash
+---@return NamedSplit[]
+local function in_folder(names, folder)
+  local inside = {}
+  for _, name in ipairs(names) do
+    local rest = name:sub(1, #folder) == folder and name:sub(#folder + 1)
+    inside[#inside + 1] = rest and is_data(rest) and rest or nil
+  end
+  local found = by_file_names(inside)
+  for _, split in ipairs(found) do
+    split.files = in_one_format(split.files)
+    for index, rest in ipairs(split.files) do
+      split.files[index] = folder .. rest
+    end
+  end
+  return found
+end
+
+---@param names string[] all the data set's
+---@param folder string
+---@param patterns any one or a list
+---@return string[] names in the patterns' order
+local function matching(names, folder, patterns)
+  local found = {}
+  for _, pattern in ipairs(as_list(patterns)) do
+    local path = folder .. tostring(pattern)
+    local is_literal = not globs.has_wildcard(path)
+    local kept = filtered(names, function(name)
+      return globs.matches(path, name) and (is_literal or is_data(name))
+    end)
+    if is_literal and not kept[1] then
+      problem.raise(nil, "its card lists %q, which is not among its files", path)
+    end
+    table.move(kept, 1, #kept, #found + 1, found)
+  end
+  return found
+end
+
 ---@param names string[]
 ---@param subset table an entry of the card's `configs`
 ---@return NamedSplit[]
 local function by_card(names, subset)
-  local folder = type(subset.data_dir) == "string" and subset.data_dir .. "/" or ""
-  local function matching(patterns)
-    return filtered(names, function(name)
-      for _, pattern in ipairs(as_list(patterns)) do
-        if type(pattern) == "string" and globs.matches(folder .. pattern, name) then
-          return true
-        end
-      end
-    end)
-  end
+  local given = type(subset.data_dir) == "string" and subset.data_dir .. "/" or ""
+  local folder = given:gsub("/+", "/"):gsub("^%.?/", "")
   local entries, found = as_list(subset.data_files), {}
   if subset.data_files == nil then
-    return by_file_names(data_files(matching "**"))
+    return in_folder(names, folder)
   elseif type(entries[1]) ~= "table" then
-    return { { name = "train", files = matching(entries) } }
+    return { { name = "train", files = matching(names, folder, entries) } }
   end
   for _, entry in ipairs(entries) do
-    if type(entry) == "table" then
-      found[#found + 1] = { name = tostring(entry.split), files = matching(entry.path) }
+    if type(entry) == "table" and entry.path then
+      found[#found + 1] = { name = tostring(entry.split), files = matching(names, folder, entry.path) }
     end
   end
   return found
@@ -140,7 +196,8 @@ local function choose_subset(subsets, wanted)
     names[#names + 1] = name and tostring(name) or nil
   end
   local cause = wanted and ("there is no subset %q"):format(wanted) or "there is no default subset"
-  return problem.raise(nil, "%s; set subset to one of: %s", cause, table.concat(names, ", "))
+  local format = "%s; set subset, or --subset of qlc init, to one of: %s"
+  return problem.raise(nil, format, cause, table.concat(names, ", "))
 end
 
 ---@param listing Listing
@@ -166,6 +223,11 @@ function splits.choose(available, wanted)
       problem.raise(nil, "there is no split %q; the splits are %s%s", name, table.concat(names, ", "), hint)
     end
     table.move(found, 1, #found, #chosen + 1, chosen)
+  end
+  for _, file in ipairs(chosen) do
+    if select(2, splits.data_extension(file)) then
+      problem.raise(nil, "%s is compressed; download and unpack the split's files, and name those", file)
+    end
   end
   return chosen[1] and chosen
     or problem.raise(nil, "the split %q has no %s files", wanted, table.concat(EXTENSIONS, ", "))

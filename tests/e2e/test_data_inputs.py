@@ -43,6 +43,13 @@ def test_globs(project):
     assert explain("recipe.lua", "data.files=d/*.csv", cwd=project.folder)["data"]["assumed"]
 
 
+def test_a_glob_that_takes_in_the_evaluation_file_gets_a_warning(project):
+    write_files(project, "d/train.jsonl", "d/val.jsonl")
+    warning = "d/val.jsonl is used for both training and evaluation"
+    assert warning in project.run(None, name="d/*.jsonl", data='eval = "d/val.jsonl"').stderr
+    assert not project.run(None, name="d/t*.jsonl", data='eval = "d/val.jsonl"').stderr
+
+
 def test_saved_folders(project):
     write_files(project, "d/train/data-1", "d/train/data-0", "d/train/cache-0", "d/test/data-0")
     for split, names in (("train", ["data-0", "data-1"]), ("test", ["data-0"])):
@@ -105,6 +112,16 @@ def test_splits_and_revisions(project, hub):
         (["a.jsonl", "b.jsonl", "a.csv", "dataset_infos.json", ".x/c.jsonl"], None, "", [0, 1]),
         (["my_train.json", "contest.json", "val-1.json"], None, 'eval_split = "validation"', [0, -2]),
         (["test/train.json", "train/a.json"], None, "", [1]),
+        (["train.jsonl", "a.csv", "b.csv", "test.json", "val.json"], None, "", [0]),
+        (["a.jsonl", "b.json", "c.ndjson", "d.csv"], None, "", [0, 1, 2]),
+        (
+            ["training/test.json", "training/train.json"],
+            [{"config_name": "x", "data_dir": "training/"}],
+            "",
+            [1],
+        ),
+        (["a.json", "z.json"], [{"config_name": "x", "data_files": ["z.json", "./a.json"]}], "", [1, 0]),
+        (["b/README.md", "b/c.json"], [{"config_name": "x", "data_files": "b/*"}], "", [1]),
         (["a.json", "b/c.json"], [{"config_name": "x", "data_files": "b/*"}], "", [1]),
         (["a/x.json", "b/x.json"], [{"config_name": n, "data_dir": n} for n in "ab"], 'subset = "b"', [1]),
         (
@@ -142,7 +159,10 @@ def test_explain_downloads_nothing_and_fetch_does(project, hub):
         ('hub = "../rows"', "is not a hub id"),
         ('hub = "acme/rows", revision = "v9"', 'has no revision "v9"'),
         ('hub = "acme/rows", split = "train[:10]"', "the splits are test_sft, train. To use part of one"),
-        ('hub = "acme/rows", subset = "en"', 'no subset "en"; set subset to one of: default'),
+        (
+            'hub = "acme/rows", subset = "en"',
+            'no subset "en"; set subset, or --subset of qlc init, to one of: default',
+        ),
         ('"a.jsonl", hub = "acme/rows"', "not both"),
         ('"a.jsonl", revision = "main"', "data.revision is for hub data sets"),
         ('"a", eval_split = "test", holdout = 1', "give only one of"),
@@ -158,3 +178,15 @@ def test_a_hub_data_set_that_cannot_be_had(project, hub):
     project.refuses(None, "not in the cache", env=hub.env | {"HF_HUB_OFFLINE": 1}, **settings)
     hub.commits[COMMIT] = numbered("rows.py", "../outside.json")
     project.refuses(None, 'the split "train" has no parquet', env=hub.env, **settings)
+
+
+@pytest.mark.parametrize(
+    ("names", "configs", "message"),
+    [
+        (["all.jsonl.gz", "sample.jsonl"], None, "all.jsonl.gz is compressed"),
+        (["a.json"], [{"config_name": "x", "data_files": ["a.json", "b.json"]}], 'its card lists "b.json"'),
+    ],
+)
+def test_part_of_a_split_is_not_taken_for_the_whole(project, hub, names, configs, message):
+    hub.commits[COMMIT], hub.card = numbered(*names), {"configs": configs}
+    project.refuses(None, message, name=None, data=f'hub = "{DATASET}"', env=hub.env)

@@ -81,6 +81,7 @@ def test_what_datasets_saves(tmp_path):
         ["data/train-00000-of-00001-ab.json", "data/test_sft-00000-of-00001.json", "train.json"],
         ["train/a.json", "train/b/test.json", "my_dev/a.json", "other.json"],
         ["alpaca_train.json", "train2.json", "x/val.json", "contest.json", "eval-set.json"],
+        ["train.jsonl", "train_more.json", "test.json", "validation.json", "a.csv", "b.csv", "c.csv"],
         ["a.json", "b/c.json", "dataset_infos.json", ".hidden/a.json", "__x__/a.json"],
     ],
 )
