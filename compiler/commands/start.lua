@@ -19,6 +19,7 @@ return {
     { name = "--output", short = "-o", value = "RECIPE", help = "where to write it (recipe.lua)" },
     { name = "--gpu", value = "KIND", help = "the card to plan for (this machine, or else one that fits)" },
     { name = "--split", value = "NAME", help = "the split of a hub data set or saved folder (train)" },
+    { name = "--subset", value = "NAME", help = "the subset of a hub data set (its default)" },
   },
   run = function(options, model, data)
     local path = options.output or "recipe.lua"
@@ -27,8 +28,10 @@ return {
     end
     refuse_to_replace(path)
     files.create_folder(files.folder(path))
-    local request = { model = model, data = data, path = path, gpu = options.gpu, split = options.split }
-    local text = starter.write(request)
+    local text = starter.write {
+      model = model, data = data, path = path, gpu = options.gpu,
+      split = options.split, subset = options.subset,
+    }
     refuse_to_replace(path)
     files.write(path, text)
     system.print(("%s\nWrote %s. Next: qlc data, then qlc compile.\n"):format(text, path))

@@ -10,7 +10,7 @@ local batches = {}
 local BATCH_BYTES = 1 << 17
 local ROW = "<i4i4s1s4" -- position, file, place, JSON text
 local RESULT = "<i4i4s1s1" -- position, file, place, and why the row is dropped or else "" and an EXAMPLE
-local EXAMPLE = "<s4s4s1BB" -- ids, labels, segments, truncated, calls_omitted
+local EXAMPLE = "<s4s4s1BBB" -- ids, labels, segments, truncated, calls_omitted, empty_answer
 
 ---@class RowOrigin
 ---@field position integer in the order of use
@@ -25,6 +25,7 @@ local EXAMPLE = "<s4s4s1BB" -- ids, labels, segments, truncated, calls_omitted
 ---@field targets integer
 ---@field truncated boolean
 ---@field calls_omitted boolean
+---@field empty_answer boolean
 
 ---@param paths string[]
 ---@param position_of fun(number: integer): integer? for rows numbered from 1; nil leaves one out
@@ -95,7 +96,7 @@ end
 local function write_example(example)
   local segments = example.segments and tokens.pack(example.segments) or ""
   return EXAMPLE:pack(tokens.pack(example.ids), tokens.pack(example.labels), segments,
-    example.truncated and 1 or 0, example.calls_omitted and 1 or 0)
+    example.truncated and 1 or 0, example.calls_omitted and 1 or 0, example.empty_answer and 1 or 0)
 end
 
 ---@param origin RowOrigin
@@ -115,11 +116,11 @@ end
 ---@return PackedExample
 ---@return integer offset after it
 local function read_example(results, offset)
-  local ids, labels, segments, truncated, calls_omitted, after = EXAMPLE:unpack(results, offset)
+  local ids, labels, segments, truncated, calls_omitted, empty_answer, after = EXAMPLE:unpack(results, offset)
   return {
     ids = ids, labels = labels, segments = segments ~= "" and tokens.unpack(segments) or nil,
     length = #ids // 4, targets = tokens.count_targets(labels),
-    truncated = truncated == 1, calls_omitted = calls_omitted == 1,
+    truncated = truncated == 1, calls_omitted = calls_omitted == 1, empty_answer = empty_answer == 1,
   }, after
 end
 

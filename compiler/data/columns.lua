@@ -9,10 +9,17 @@ local columns = {}
 
 -- Patterns for the start of a word in a name, the best first.
 local WORDS = {
-  prompt = { "prompt", "question", "instruction", "query", "context", "input", "user$", "human$" },
-  completion = { "completion", "output", "chosen", "response", "answer", "assistant$" },
+  prompt = { "prompt", "question", "instruction", "query", "problem", "context", "input", "user$", "human$" },
+  completion = {
+    "completion", "output", "chosen", "response", "answer", "assistant$", "solution", "summary", "target",
+  },
   rejected = { "reject", "non_prefer", "disprefer", "lose", "bad", "negative" },
   chosen = { "chosen", "accept", "prefer", "win", "good", "positive" },
+}
+-- The last word in the name of a column that more often describes a row than holds what is said.
+local LABELS = {
+  category = true, lang = true, language = true, model = true, source = true, subject = true, title = true,
+  topic = true, type = true, url = true,
 }
 local ORDER = { "input_ids", "messages", "text", "prompt", "completion", "chosen", "rejected" }
 
@@ -43,16 +50,25 @@ function columns.quoted(text)
   return (("%q"):format(text):gsub("\n", "n"))
 end
 
----Takes out the name that holds the best of the words. A `system_prompt` is not the question.
+---@param name string such as questionID
+---@return string words such as _question_id
+local function words_of(name)
+  return "_" .. name:gsub("(%l)(%u)", "%1_%2"):lower()
+end
+
+---Takes out the shortest name that holds the best of the words. A `system_prompt` is not the question.
 ---@param names string[]
 ---@param ours string
 ---@return string?
 local function take_named(names, ours)
   for _, word in ipairs(WORDS[ours]) do
+    local best
     for position, name in ipairs(names) do
-      if ("_" .. name:lower()):find("%f[%a]" .. word) and not name:lower():find "^system" then
-        return table.remove(names, position)
-      end
+      local holds = words_of(name):find("%f[%a]" .. word) and not name:lower():find "^system"
+      best = holds and (not best or #name < #names[best]) and position or best
+    end
+    if best then
+      return table.remove(names, best)
     end
   end
 end
@@ -65,25 +81,27 @@ local function is_conversation(value)
 end
 
 ---@param row table
----@param with_conversations boolean
 ---@return string[] names of the columns that may hold what is said
-local function text_columns(row, with_conversations)
-  local names = {}
+---@return string[] labels the other columns of text
+local function text_columns(row)
+  local names, labels = {}, {}
   for _, name in ipairs(json.keys(row)) do
-    local is_text = type(row[name]) == "string" or with_conversations and is_conversation(row[name])
-    names[#names + 1] = is_text and name ~= "tools" and not ("_" .. name:lower()):find "_id$" and name or nil
+    local last = words_of(name):match "%a*$"
+    if (type(row[name]) == "string" or is_conversation(row[name])) and name ~= "tools" and last ~= "id" then
+      table.insert(LABELS[last] and labels or names, name)
+    end
   end
-  return names
+  return names, labels
 end
 
 ---@param row table
 ---@return ColumnGuess?
 function columns.guess_pair(row)
-  local names = text_columns(row, true)
+  local names, labels = text_columns(row)
   local rejected = take_named(names, "rejected")
   local chosen = rejected and take_named(names, "chosen")
   local found = { prompt = take_named(names, "prompt"), chosen = chosen, rejected = rejected }
-  return chosen and { names = found, unused = names } or nil
+  return chosen and { names = found, unused = table.move(labels, 1, #labels, #names + 1, names) } or nil
 end
 
 ---@param answer any
@@ -102,7 +120,7 @@ end
 ---@return ColumnGuess?
 function columns.guess_prompt(row)
   local prompt, unused = nil, {}
-  for _, name in ipairs(text_columns(row, true)) do
+  for _, name in ipairs((text_columns(row))) do
     local folded = name:lower()
     if not prompt and PROMPT_NAMES[folded] and not holds_prompt(row.chosen, row[name]) then
       prompt = name
@@ -114,28 +132,66 @@ function columns.guess_prompt(row)
 end
 
 ---@param row table
+---@param names string[]
+---@return string? name of a conversation that has its own answer, taken out of `names`
+local function take_conversation(row, names)
+  for position, name in ipairs(names) do
+    local last = is_conversation(row[name]) and row[name][#row[name]]
+    local speaker = type(last) == "table" and tostring(last.role or last.from):lower()
+    local is_part = speaker == "user" or speaker == "human" or name:lower():find "history"
+      or speaker and #row[name] == 1
+    if last and (#names == 1 or not is_part) then
+      return table.remove(names, position)
+    end
+  end
+end
+
+---@param row table
+---@return string? name of an answer that is a number or an object, say
+local function answer_of_another_type(row)
+  local others = {}
+  for _, name in ipairs(json.keys(row)) do
+    local is_other = type(row[name]) ~= "string" and not is_conversation(row[name])
+    others[#others + 1] = is_other and name or nil
+  end
+  return take_named(others, "completion")
+end
+
+---@param row table
+---@return ColumnGuess?
+local function guess_ids(row)
+  for _, name in ipairs(json.keys(row)) do
+    if type(row[name]) == "table" and math.type(row[name][1]) == "integer" then
+      return { names = { input_ids = name }, unused = {} }
+    end
+  end
+end
+
+---@param row table
 ---@return ColumnGuess?
 function columns.guess(row)
   if columns.is_header(row) then
     return nil
   end
-  local names, ids = text_columns(row, false), nil
-  for _, name in ipairs(json.keys(row)) do
-    if is_conversation(row[name]) then
-      return { names = { messages = name }, unused = {} }
-    end
-    ids = ids or type(row[name]) == "table" and math.type(row[name][1]) == "integer" and name
+  local names, labels = text_columns(row)
+  local function guess(found)
+    return { names = found, unused = table.move(labels, 1, #labels, #names + 1, names) }
   end
-  if #names > 1 then
-    local prompt, completion = take_named(names, "prompt"), take_named(names, "completion")
-    prompt, completion = prompt or table.remove(names, 1), completion or table.remove(names)
-    return { names = { prompt = prompt, completion = completion }, unused = names }
-  elseif names[1] then
-    local answer = take_named(json.keys(row), "completion") -- one that is a number or a list, say
-    local unused = { answer ~= names[1] and answer or nil }
-    return not row.prompt and not row.completion and { names = { text = names[1] }, unused = unused } or nil
+  local conversation = take_conversation(row, names)
+  if conversation then
+    return guess { messages = conversation }
+  elseif not names[1] then
+    return guess_ids(row)
   end
-  return ids and { names = { input_ids = ids }, unused = {} } or nil
+  local prompt, completion = take_named(names, "prompt"), take_named(names, "completion")
+  local other_answer = not completion and answer_of_another_type(row)
+  prompt = prompt or table.remove(names, 1) or table.remove(labels, 1)
+  completion = completion or not other_answer and table.remove(names) or nil
+  if prompt and completion then
+    return guess { prompt = prompt, completion = completion }
+  end
+  labels[#labels + 1] = other_answer and other_answer .. " (not text)" or nil
+  return not row.prompt and not row.completion and guess { text = prompt or completion } or nil
 end
 
 ---@param guess ColumnGuess

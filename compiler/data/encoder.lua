@@ -19,6 +19,7 @@ local encoder = {}
 ---@field segments? integer[] a pair's: the lengths of its prompt and of its answers, which follow in `ids`
 ---@field truncated? boolean
 ---@field calls_omitted? boolean the row has tool calls that the chat template does not write
+---@field empty_answer? boolean it trains the model to say nothing
 
 ---@alias Encode fun(row: table): Example?, string? the example, or nil and why the row is dropped
 
@@ -63,13 +64,39 @@ local function below(value, bound)
   return integer and integer >= 0 and integer < bound and integer or nil
 end
 
+---@param row table
+---@param column string
+---@return (0|1)[] mask empty if the row has none
+local function mask_column(row, column)
+  local mask = list_column(row, column, #row.input_ids) or {}
+  for position, value in ipairs(mask) do
+    if not below(value, 2) then
+      rows.refuse(("item %d of %s"):format(position, column), "0 or 1", value)
+    end
+  end
+  return mask
+end
+
+---@param row table
+---@param encoding Encoding
+---@return any[] labels the ids, less those that TRL's masks leave untrained
+local function masked_ids(row, encoding)
+  local labels = table.move(row.input_ids, 1, #row.input_ids, 1, {})
+  for _, column in ipairs(encoding.train_all and {} or { "assistant_masks", "completion_mask" }) do
+    for position, value in ipairs(mask_column(row, column)) do
+      labels[position] = value == 1 and labels[position] or IGNORED
+    end
+  end
+  return labels
+end
+
 ---@type table<string, fun(row: table, encoding: Encoding): Example>
 local BY_SHAPE = {}
 
 function BY_SHAPE.input_ids(row, encoding)
   local ids, size = assert(list_column(row, "input_ids")), encoding.vocabulary_size
-  local labels, mask = list_column(row, "labels", #ids) or ids, list_column(row, "attention_mask", #ids)
-  local example = { ids = {}, labels = {} }
+  local labels = list_column(row, "labels", #ids) or masked_ids(row, encoding)
+  local example, attended = { ids = {}, labels = {} }, mask_column(row, "attention_mask")
   local function token(column, list, position, alternative)
     return below(list[position], size)
       or rows.refuse(
@@ -79,9 +106,7 @@ function BY_SHAPE.input_ids(row, encoding)
       )
   end
   for position = 1, #ids do
-    if mask and not below(mask[position], 2) then
-      rows.refuse(("item %d of attention_mask"):format(position), "0 or 1", mask[position])
-    elseif not mask or mask[position] == 1 then
+    if attended[position] ~= 0 then
       local kept = #example.ids + 1
       example.ids[kept] = token("input_ids", ids, position, "")
       example.labels[kept] = labels[position] == IGNORED and IGNORED
@@ -113,8 +138,14 @@ end
 ---@param encoding Encoding
 ---@return Example
 local function encode_conversation(row, turns, first_trained, encoding)
-  local chat = encoding.chat()
-  return chat:encode(turns, messages.extras(row), not encoding.train_all and first_trained or nil)
+  local chat, is_empty = encoding.chat(), false
+  for position = first_trained, #turns do
+    local turn = turns[position]
+    is_empty = is_empty or turn.role == "assistant" and turn.content == "" and not (turn.tool_calls or {})[1]
+  end
+  local example = chat:encode(turns, messages.extras(row), not encoding.train_all and first_trained or nil)
+  example.empty_answer = is_empty
+  return example
 end
 
 function BY_SHAPE.messages(row, encoding)
@@ -124,7 +155,9 @@ end
 function BY_SHAPE.completion(row, encoding)
   if type(row.prompt) == "string" and type(row.completion) == "string" then
     local prompt_bytes = encoding.train_all and 0 or #row.prompt
-    return encode_plain(row.prompt .. row.completion, prompt_bytes, encoding)
+    local example = encode_plain(row.prompt .. row.completion, prompt_bytes, encoding)
+    example.empty_answer = row.completion == ""
+    return example
   end
   local turns = messages.read(row.prompt, "prompt", "user")
   local completion, first_trained = messages.read(row.completion, "completion", "assistant"), #turns + 1

@@ -26,17 +26,19 @@ local function with(object, key, value)
   return json.object(copy, keys)
 end
 
+local TEXT_PARTS = { text = true, input_text = true, output_text = true }
+
 ---@param part any
----@return boolean
+---@return boolean?
 local function is_text_part(part)
-  return rows.is_object(part) and part.type == "text"
+  return rows.is_object(part) and TEXT_PARTS[part.type]
 end
 
--- ShareGPT's and Gemini's speakers, and the usual roles in any letter case.
+-- ShareGPT's, Gemini's and OpenAI's older speakers, and the usual roles in any letter case.
 local ROLES = {
   human = "user", gpt = "assistant", chatgpt = "assistant", bard = "assistant", bing = "assistant",
   bot = "assistant", model = "assistant", ai = "assistant",
-  function_call = "assistant", observation = "tool", function_response = "tool",
+  function_call = "assistant", observation = "tool", function_response = "tool", ["function"] = "tool",
   system = "system", user = "user", assistant = "assistant", tool = "tool",
 }
 
@@ -49,16 +51,22 @@ local function usual_role(name)
   return ROLES[name:lower():match "^[%s%p]*(%a[%a_]*)[%s%p]*$"]
 end
 
----@param text any JSON: a call's name and arguments, or a list of such
+---@param description any a function's, or a call's
+---@return table entry for `tools` or `tool_calls`
+local function as_function(description)
+  return json.object({ type = "function", ["function"] = description }, { "type", "function" })
+end
+
+---@param value any a call's name and arguments, a list of such, or the JSON text of either
 ---@param name string
 ---@return table[] tool_calls
-local function read_calls(text, name)
-  local given, calls = type(text) == "string" and json.decode(text), {}
+local function read_calls(value, name)
+  local given, calls = type(value) == "string" and json.decode(value) or value, {}
   for position, call in ipairs(json.is_array(given) and given or { given or false }) do
     if not rows.is_object(call) or type(call.name) ~= "string" then
-      rows.refuse("the function call in " .. name, "JSON with a name and arguments", text)
+      rows.refuse("the function call in " .. name, "JSON with a name and arguments", value)
     end
-    calls[position] = json.object({ type = "function", ["function"] = call }, { "type", "function" })
+    calls[position] = as_function(call)
   end
   return calls
 end
@@ -67,13 +75,19 @@ end
 ---@param name string
 ---@return table message
 local function from_sharegpt(turn, name)
-  local message = messages.new(usual_role(turn.from) or "", turn.value)
-  if message.role == "" then
+  local keys, message = { "role", "content" }, { role = usual_role(turn.from), content = turn.value }
+  if not message.role then
     rows.refuse("the speaker of " .. name, "human, gpt, system, function_call or observation", turn.from)
-  elseif turn.from:lower():find "function_call" then
+  end
+  for _, key in ipairs(json.keys(turn)) do
+    if key ~= "from" and key ~= "value" and key ~= "role" and key ~= "content" then
+      keys[#keys + 1], message[key] = key, turn[key]
+    end
+  end
+  if turn.from:lower():find "function_call" then
     message.content, message.tool_calls = "", read_calls(turn.value, name)
   end
-  return message
+  return json.object(message, keys)
 end
 
 ---@param parts table[] such as { type = "text", text = "..." }
@@ -84,7 +98,7 @@ local function join_parts(parts, name)
   for position, part in ipairs(parts) do
     texts[position] = is_text_part(part) and (part.text or part.value)
     local kind = rows.is_object(part) and part.type
-    if type(kind) == "string" and kind ~= "text" then
+    if type(kind) == "string" and not TEXT_PARTS[kind] then
       problem.raise(nil, "part %d of %s has the type %s, and qlc trains on text only", position, name, kind)
     elseif type(texts[position]) ~= "string" then
       rows.refuse(("part %d of %s"):format(position, name), '{ "type": "text", "text": ... }', part)
@@ -109,7 +123,9 @@ local function read_message(message, name)
     local format = "%s has the role %s, which would not be trained; did you mean 'assistant'?"
     problem.raise(nil, format, name, json.encode(message.role))
   end
-  if message.tool_calls ~= nil and not json.is_array(message.tool_calls) then
+  if message.tool_calls == nil and (message.function_call or "") ~= "" then
+    message.tool_calls = read_calls(message.function_call, name)
+  elseif message.tool_calls ~= nil and not json.is_array(message.tool_calls) then
     rows.refuse("tool_calls in " .. name, "a list", message.tool_calls)
   end
   local is_result = message.role == "tool" or message.role == "ipython" -- may be any JSON value
@@ -144,17 +160,28 @@ end
 ---@field options? table chat_template_kwargs
 
 ---@param row table
+---@param column string
+---@return any[]? list which the column may hold as JSON text
+local function optional_list(row, column)
+  local list = row[column]
+  if type(list) == "string" then
+    local decoded, mistake = json.decode(list == "" and "null" or list)
+    list = mistake and problem.raise(column, "%s", mistake) or decoded
+  end
+  if list ~= nil and list ~= json.null then
+    return json.is_array(list) and list or rows.refuse(column, "a list", list)
+  end
+end
+
+---@param row table
 ---@return Extras
 function messages.extras(row)
-  local tools, options = row.tools, row.chat_template_kwargs
-  if type(tools) == "string" then
-    local decoded, mistake = json.decode(tools == "" and "null" or tools)
-    tools = mistake and problem.raise("tools", "%s", mistake) or decoded
+  local tools, options = optional_list(row, "tools"), row.chat_template_kwargs
+  for position, description in ipairs(not tools and optional_list(row, "functions") or {}) do
+    tools = tools or {}
+    tools[position] = as_function(description)
   end
-  tools = tools ~= json.null and tools or nil
-  if tools ~= nil and not json.is_array(tools) then
-    rows.refuse("tools", "a list", tools)
-  elseif options ~= nil and (type(options) ~= "table" or options[1] ~= nil) then
+  if options ~= nil and (type(options) ~= "table" or options[1] ~= nil) then
     rows.refuse("chat_template_kwargs", "an object", options)
   end
   return { tools = tools, options = options }

@@ -12,6 +12,7 @@ local SHAPES = {
   { name = "messages", "messages" },
   { name = "text", "text" },
 }
+local OPTIONAL = { tools = true, labels = true, attention_mask = true }
 
 ---@param value any
 ---@return boolean
@@ -31,11 +32,17 @@ function rows.refuse(name, expected, value)
 end
 
 ---Tables exported to JSON write null for a column that a row lacks, or NaN if they come from pandas.
+---@param value any
+---@return boolean
+local function is_null(value)
+  return value == json.null or value ~= value
+end
+
 ---@param object table
 ---@return table object
 function rows.drop_nulls(object)
   for key, value in pairs(object) do
-    if value == json.null or value ~= value then
+    if is_null(value) then
       object[key] = nil
     end
   end
@@ -62,14 +69,17 @@ local function column_value(row, name)
 end
 
 ---@param row table
----@param theirs table<string, string> the row's name for each of ours
-local function rename(row, theirs)
-  local values = {}
+---@param settings table the recipe's data
+local function rename(row, settings)
+  local theirs, values = settings.columns, {}
   for _, name in ipairs(json.keys(theirs)) do
     values[name] = column_value(row, theirs[name])
     if values[name] == nil then
       local message = 'columns.%s names "%s", which this row lacks; its columns are %s'
       problem.raise(nil, message, name, theirs[name], column_list(row))
+    elseif is_null(values[name]) and not settings.format and not OPTIONAL[name] then
+      local message = 'columns.%s names "%s", which is null in this row; a format function can skip such rows'
+      problem.raise(nil, message, name, theirs[name])
     end
   end
   for name, value in pairs(values) do
@@ -82,7 +92,7 @@ end
 ---@return table? row nil if `format` skips it
 function rows.adapt(row, settings)
   if settings.columns then
-    rename(row, settings.columns)
+    rename(row, settings)
   end
   rows.drop_nulls(row)
   if not settings.format then

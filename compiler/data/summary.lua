@@ -17,6 +17,7 @@ local summaries = {}
 ---@field dropped table<string, integer> rows, by reason
 ---@field truncated integer
 ---@field calls_omitted integer rows with tool calls that the chat template does not write
+---@field empty_answers integer rows that train the model to say nothing
 ---@field train SplitSummary
 ---@field eval SplitSummary
 
@@ -35,7 +36,7 @@ function summaries.new(shuffle)
   local function split()
     return { examples = 0, tokens = 0, targets = 0, lengths = {} }
   end
-  local summary = { shuffle = shuffle, dropped = {}, truncated = 0, calls_omitted = 0 }
+  local summary = { shuffle = shuffle, dropped = {}, truncated = 0, calls_omitted = 0, empty_answers = 0 }
   summary.train, summary.eval = split(), split()
   return summary
 end
@@ -66,6 +67,7 @@ function summaries.count(summary, split, example)
   end
   summary.truncated = summary.truncated + (example.truncated and 1 or 0)
   summary.calls_omitted = summary.calls_omitted + (example.calls_omitted and 1 or 0)
+  summary.empty_answers = summary.empty_answers + (example.empty_answer and 1 or 0)
 end
 
 ---@param count integer
@@ -98,7 +100,7 @@ function summaries.explain_empty(summary)
   return table.concat(parts, "; ")
 end
 
----What the examples lack of the rows, in one line.
+---What the examples lack, in one line.
 ---@param summary Summary
 ---@return string? line nil if nothing is lost
 function summaries.losses(summary)
@@ -108,6 +110,9 @@ function summaries.losses(summary)
   end
   if summary.calls_omitted > 0 then
     parts[#parts + 1] = "the chat template omits the tool calls of " .. counted(summary.calls_omitted, "row")
+  end
+  if summary.empty_answers > 0 then
+    parts[#parts + 1] = ("kept %s with an empty answer"):format(counted(summary.empty_answers, "row"))
   end
   return parts[1] and table.concat(parts, "; ")
 end

@@ -51,6 +51,9 @@ local SELECTOR = Ct(part * ("." * part) ^ 0) * (-1 + expected "'.', '[' or the e
 ---@param place? string
 ---@return SelectorStep[]
 function selectors.parse(text, place)
+  if text == "all-linear" then
+    problem.raise(place, '"all-linear" stands alone; in a list, "*" matches every linear module')
+  end
   local ok, result = pcall(lpeg.match, SELECTOR, text)
   if not ok then
     local pointer = ("\n  %s\n  %s^"):format(text, (" "):rep(result.column - 1))

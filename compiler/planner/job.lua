@@ -137,7 +137,7 @@ function jobs.estimate_data(job)
   local evaluates = settings.data.eval or settings.data.eval_split or settings.data.holdout > 0
   job.data = {
     hash = "", shuffle = settings.data.shuffle, dropped = {}, truncated = 0, calls_omitted = 0,
-    train = split(settings.train.global_batch), eval = split(evaluates and 1 or 0),
+    empty_answers = 0, train = split(settings.train.global_batch), eval = split(evaluates and 1 or 0),
   }
   job.data_is_assumed = true
 end

@@ -7,6 +7,7 @@ local names = require "hub.names"
 local planner = require "planner"
 local problem = require "frontend.problem"
 local recipes = require "frontend.recipe"
+local splits = require "data.splits"
 local summaries = require "data.summary"
 local survey = require "starter.survey"
 local text_of = require "starter.text"
@@ -29,7 +30,7 @@ end
 ---@param data string
 ---@return boolean
 local function is_hub_data(data)
-  local is_local = globs.expand(data)[1] or files.is_folder(files.folder(data))
+  local is_local = globs.expand(data)[1] or files.is_folder(files.folder(data)) or splits.data_extension(data)
   return not is_local and names.is_model_id(data)
 end
 
@@ -79,14 +80,15 @@ local function fits(recipe, model)
   return planner.choose(job).fits
 end
 
----@class Request
+---@class StartRequest
 ---@field model string
 ---@field data string
 ---@field path string of the recipe; its folder exists
 ---@field split? string
+---@field subset? string
 ---@field gpu? string
 
----@param request Request
+---@param request StartRequest
 ---@return string text a recipe that has been planned and fits
 function starter.write(request)
   local folder, from_hub = files.folder(request.path), is_hub_data(request.data)
@@ -95,7 +97,7 @@ function starter.write(request)
   local draft = {
     model = is_local_model and as_seen_from(request.model, folder):gsub("^[^/.]", "./%0") or request.model,
     data = from_hub and request.data or as_seen_from(request.data, folder),
-    is_hub_data = from_hub, split = request.split,
+    is_hub_data = from_hub, split = request.split, subset = request.subset,
   }
   local function load(...)
     return recipes.load(request.path, { "data.limit=" .. SAMPLE_ROWS, ... }, text_of(draft))

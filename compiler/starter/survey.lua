@@ -1,10 +1,11 @@
--- What `qlc init` learns from the data: the settings that its first row calls for, and how long rows are.
+-- What `qlc init` learns from the data: the settings that its first rows call for, and how long rows are.
 local batches = require "data.batches"
 local chats = require "data.chat"
 local columns = require "data.columns"
 local data = require "data"
 local dialects = require "data.dialects"
 local inputs = require "data.inputs"
+local json = require "native.json"
 local rows = require "data.rows"
 local vocabularies = require "data.vocabulary"
 local with = require "frontend.with"
@@ -15,33 +16,36 @@ local survey = {}
 ---@field is_pair boolean
 ---@field guess? ColumnGuess for columns that are not the standard ones
 ---@field has_messages boolean
+---@field has_plain_prompt boolean a string, which no template will wrap
 ---@field has_template boolean the model's own
 
+---Of the first few rows, the first that has the most columns with a value.
 ---@param recipe Recipe
 ---@return table row
-local function first_row(recipe)
-  local paths, first = inputs.locate(recipe).files, nil
+local function fullest_row(recipe)
+  local paths, fullest, most = inputs.locate(recipe).files, nil, -1
   local batch = batches.of_rows(paths, function(number)
     return number
   end)()
   batches.map_rows(assert(batch), paths, function(row)
-    first = first or rows.drop_nulls(row)
+    local count = #json.keys(rows.drop_nulls(row))
+    if count > most then
+      fullest, most = row, count
+    end
     return ""
   end)
-  return assert(first)
+  return assert(fullest)
 end
 
 ---@param row table
----@param guess? ColumnGuess
 ---@return boolean
-local function has_messages(row, guess)
-  local renamed = guess and rows.adapt(with(row, {}), { columns = guess.names }) or row
-  local shape = rows.find_shape(renamed)
-  if renamed.chosen then
-    return type(renamed.chosen) == "table" or type(renamed.prompt) == "table"
+local function has_messages(row)
+  local shape = rows.find_shape(row)
+  if row.chosen then
+    return type(row.chosen) == "table" or type(row.prompt) == "table"
   end
   return shape == "messages"
-    or shape == "completion" and (type(renamed.prompt) == "table" or type(renamed.completion) == "table")
+    or shape == "completion" and (type(row.prompt) == "table" or type(row.completion) == "table")
 end
 
 ---@param recipe Recipe
@@ -50,7 +54,7 @@ end
 function survey.needs(recipe, model)
   local has_template = model.source:file "tokenizer.json" ~= nil
     and chats.find(recipe, model.source, vocabularies.open(model.source, model:text_settings())) ~= nil
-  local given = first_row(recipe)
+  local given = fullest_row(recipe)
   local function standardized(as_pair)
     return dialects.standardize(given, as_pair, function()
       return has_template
@@ -66,8 +70,12 @@ function survey.needs(recipe, model)
     local pair_guess = columns.guess_pair(row)
     guess = columns.guess_prompt(row) or pair_guess and pair_guess.names.prompt and pair_guess or nil
   end
-  local is_chat = has_messages(row, guess)
-  return { is_pair = is_pair, guess = guess, has_messages = is_chat, has_template = has_template }
+  local renamed = guess and rows.adapt(with(row, {}), { columns = guess.names }) or row
+  local is_chat = has_messages(renamed)
+  return {
+    is_pair = is_pair, guess = guess, has_messages = is_chat, has_template = has_template,
+    has_plain_prompt = not is_chat and type(renamed.prompt) == "string",
+  }
 end
 
 ---@param recipe Recipe

@@ -6,6 +6,7 @@ local columns = require "data.columns"
 ---@field data string likewise
 ---@field is_hub_data boolean
 ---@field split? string
+---@field subset? string
 ---@field needs? RowNeeds
 ---@field max_length? integer
 ---@field max_prompt_length? integer
@@ -13,12 +14,26 @@ local columns = require "data.columns"
 ---@field holdout? number
 ---@field gpu? string
 
-local AS_CHAT = [[format = function(row)
-      return { prompt = { { role = "user", content = row.prompt } }, completion = row.completion }
+local AS_CHAT, AS_TEXT = '{ { role = "user", content = row.prompt } }', 'row.prompt .. "\\n\\n"'
+local EXAMPLE_FORMAT = [[format = function(row)
+      if row.prompt and row.completion then
+        return { prompt = %s, completion = row.completion }
+      end
     end]]
-local AS_TEXT = [[format = function(row)
-      return { prompt = row.prompt .. "\n\n", completion = row.completion }
+local PAIR_FORMAT = [[format = function(row)
+      if row.prompt and row.chosen and row.rejected then
+        return { prompt = %s, chosen = row.chosen, rejected = row.rejected }
+      end
     end]]
+
+---A bare question needs something between it and its answer. A pair's `prompt` may have that already.
+---@param needs RowNeeds
+---@return string? setting
+local function framing(needs)
+  local names = needs.has_plain_prompt and needs.guess and needs.guess.names or {}
+  local format = names.completion and EXAMPLE_FORMAT or (names.prompt or "prompt") ~= "prompt" and PAIR_FORMAT
+  return format and format:format(needs.has_template and AS_CHAT or AS_TEXT) or nil
+end
 
 ---@param draft Draft
 ---@return string
@@ -27,12 +42,16 @@ local function dataset(draft)
   local function add(setting, remark)
     lines[#lines + 1] = setting and ("    %s,%s\n"):format(setting, remark and " -- " .. remark or "") or nil
   end
-  add((draft.is_hub_data and "hub = " or "") .. columns.quoted(draft.data))
+  local format = needs and framing(needs)
+  local skips_template = needs and needs.has_plain_prompt and needs.has_template and not format
+  add((draft.is_hub_data and "hub = " or "") .. columns.quoted(draft.data),
+    skips_template and "its prompts are used as written, without the chat template" or nil)
+  add(draft.subset and "subset = " .. columns.quoted(draft.subset))
   add(draft.split and "split = " .. columns.quoted(draft.split))
   if needs and needs.guess then
     add(columns.line(needs.guess), "a guess: check it with qlc data")
-    add(needs.guess.names.completion and (needs.has_template and AS_CHAT or AS_TEXT))
   end
+  add(format)
   add(draft.max_length and "max_length = " .. draft.max_length, draft.length_remark)
   add(draft.max_prompt_length and "max_prompt_length = " .. draft.max_prompt_length)
   add(draft.holdout and "holdout = " .. draft.holdout)

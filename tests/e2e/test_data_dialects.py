@@ -10,6 +10,7 @@ SYSTEM = {"role": "system", "content": "S"}
 CALL = {"name": "f", "arguments": {"x": 1}}
 WHOLE_MESSAGES = 'chat_template = "{% for m in messages %}{{ m | tojson }}</s>{% endfor %}"'
 DPO = "loss = dpo {}"
+TRAIN_ALL = 'loss = sft { on = "all" }'
 
 
 def turn(speaker, value):
@@ -54,6 +55,20 @@ def project(tmp_path):
             {"input_ids": [1, 2, 3], "Labels": [-100, -100, 3]},
             {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]},
         ),
+        (
+            {"input_ids": [1, 2, 3, 4], "completion_mask": [0, 0, 1, 1], "assistant_masks": [1, 1, 1, 0]},
+            {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, -100]},
+        ),
+        ({"input_ids": [1, 2], "labels": [1, 2], "completion_mask": [0, 0]}, {"input_ids": [1, 2]}),
+        (
+            {
+                "messages": [
+                    user([{"type": "input_text", "text": "Q"}]),
+                    assistant([{"type": "output_text", "text": "A"}]),
+                ]
+            },
+            {"messages": [user("Q"), assistant("A")]},
+        ),
     ],
 )
 def test_examples(project, row, standard):
@@ -65,8 +80,35 @@ def test_sharegpt_tool_calls(project):
     row = {"conversations": [turn("function_call", json.dumps(CALL)), turn("observation", "2")]}
     calls = [{"type": "function", "function": CALL}]
     standard = {"messages": [assistant("", tool_calls=calls), {"role": "tool", "content": "2"}]}
-    ours, theirs = project.examples([row, standard], model=WHOLE_MESSAGES, recipe='loss = sft { on = "all" }')
+    ours, theirs = project.examples([row, standard], model=WHOLE_MESSAGES, recipe=TRAIN_ALL)
     assert ours == theirs
+
+
+def test_a_sharegpt_turn_keeps_its_other_members(project):
+    members = {"tool_calls": [{"type": "function", "function": CALL}], "reasoning_content": "R"}
+    rows = [{"conversations": [turn("gpt", "") | members]}, {"messages": [assistant("", **members)]}]
+    ours, theirs = project.examples(rows, model=WHOLE_MESSAGES, recipe=TRAIN_ALL)
+    assert ours == theirs
+
+
+def test_openais_functions_are_tools(project):
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}{{ m.tool_calls or '' }}{% endfor %}"
+    turns = [assistant(None, function_call=CALL), {"role": "function", "content": "2"}]
+    standard = {
+        "messages": [
+            assistant(None, tool_calls=[{"type": "function", "function": CALL}]),
+            {"role": "tool", "content": "2"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    rows = [{"messages": turns, "functions": [{"name": "f"}]}, standard]
+    ours, theirs = project.examples(rows, model=f'chat_template = "{template}"', recipe=TRAIN_ALL)
+    assert ours == theirs and "arguments" in project.decode(ours["input_ids"])
+
+
+def test_trls_masks_give_way_to_training_everything(project):
+    row = {"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]}
+    assert project.example(row, recipe=TRAIN_ALL)["labels"] == [1, 2, 3]
 
 
 def test_alpaca_without_a_chat_template(tmp_path):
@@ -92,21 +134,32 @@ def test_pairs(project):
 
 
 def test_unknown_columns_of_pairs_get_a_line_that_works(project):
-    rows = [{"question": "Q", "rejected_response": "B", "chosen_response": "A"}]
+    rows = [{"question": "Q", "chosen_model": "M", "rejected_response": "B", "chosen_response": "A"}]
     line = project.refuses(rows, ", ".join(rows[0]), recipe=DPO).stderr.splitlines()[-1]
     standard = [{"prompt": "Q", "chosen": "A", "rejected": "B"}]
     assert project.examples(rows, data=line, recipe=DPO) == project.examples(standard, recipe=DPO)
 
 
-def test_the_guess_takes_the_user_for_the_prompt_and_not_the_system(project):
-    refusal = project.refuses([{"system": "S", "user": "Q", "assistant": "A"}], "system, user, assistant")
-    assert 'columns = { prompt = "user", completion = "assistant" } --[[ leaves out system' in refusal.stderr
+@pytest.mark.parametrize(
+    ("row", "prompt", "completion", "left_out"),
+    [
+        (dict.fromkeys(["system", "user", "assistant"], "a b"), "user", "assistant", "system"),
+        (dict.fromkeys(["source", "task", "human_response"], "a b"), "task", "human_response", "source"),
+        (dict.fromkeys(["question", "answer_why", "answer"], "a b"), "question", "answer", "answer_why"),
+        (dict.fromkeys(["dialogue", "gist", "topic"], "a b"), "dialogue", "gist", "topic"),
+        (dict.fromkeys(["askID", "askTitle", "askText", "reply"], "a b"), "askText", "reply", "askTitle"),
+        (dict.fromkeys(["source", "target", "lang"], "a b"), "source", "target", "lang"),
+        ({"history": [user("q"), assistant("a")], "query": "Q", "answer": "A"}, "query", "answer", "history"),
+    ],
+)
+def test_the_guess_passes_over_columns_that_describe_the_row(project, row, prompt, completion, left_out):
+    line = f'columns = {{ prompt = "{prompt}", completion = "{completion}" }} --[[ leaves out {left_out} ]]'
+    project.refuses([row], line)
 
 
-def test_the_guess_does_not_take_a_humans_answer_for_the_prompt(project):
-    project.refuses(
-        [{"problem": "Q", "human_response": "A"}], 'prompt = "problem", completion = "human_response"'
-    )
+def test_the_guess_takes_no_other_column_for_an_answer_that_is_not_text(project):
+    row = {"context": "C", "question": "Q", "answers": {"text": ["A"]}}
+    project.refuses([row], '{ text = "question" } --[[ leaves out context, answers (not text) ]]')
 
 
 def test_a_misspelt_assistant_is_refused(project):

@@ -145,6 +145,12 @@ def test_whatever_shapes_the_tokens_is_in_the_key(cached, name, old, new):
     assert cached.run() == cached.run(**UNCACHED) != (before, True)
 
 
+def test_a_file_s_extension_counts(project):
+    table = b"text\nOnce upon a time\n"
+    assert project.examples(table, name="rows.csv")
+    project.refuses(table, "line 1 is not JSON", name="rows.txt")
+
+
 def test_a_template_that_appears_later_counts(project):
     row = {"instruction": "Q", "output": "A"}
     write_tokenizer(project.model, chat_template=None)

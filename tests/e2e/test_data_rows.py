@@ -194,6 +194,21 @@ def test_settings_that_do_not_suit_the_rows(project, data, parts):
     project.refuses([{"text": "é"}], *parts, data=data)
 
 
+def test_a_named_column_that_is_null(project):
+    rows = [{"Context": "Q", "Response": answer, "text": "T"} for answer in ("A", None)]
+    data = 'columns = { prompt = "Context", completion = "Response" }'
+    project.refuses(rows, 'rows.jsonl:2: columns.completion names "Response", which is null', data=data)
+    skipping = "format = function(row) return row.completion and row end"
+    assert len(project.examples(rows, data=f"{data}, {skipping}")) == 1
+
+
+def test_empty_answers_are_counted(project):
+    call = assistant("", tool_calls=[{"name": "f", "arguments": {}}])
+    rows = [{"prompt": "Q", "completion": ""}, {"messages": [user("Q"), assistant("")]}]
+    rows += [{"messages": [user("Q"), call]}, {"prompt": [assistant("")], "completion": "A"}]
+    assert "kept 2 rows with an empty answer" in project.run(rows).stdout
+
+
 def test_rows_with_nothing_to_train(project):
     rows = [{"messages": [user("Q")]}, {"messages": []}, {"input_ids": [1]}, {"input_ids": []}]
     project.refuses(rows, "no row is left", "4 rows with no token to train")

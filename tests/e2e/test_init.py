@@ -36,7 +36,10 @@ def start(folder, rows, *flags, data="rows.jsonl", recipe="recipe.lua", **option
         ({"instruction": "Q", "output": "A"}, False, 'model "./model",', "### Response:\n⟦A</s>⟧"),
         (PAIR, True, "dpo {", "⟦B</s>⟧"),
         (PAIR, False, "orpo {", "⟦B</s>⟧"),
-        ({"question": "Q?", "chosen": "A", "rejected": "B"}, True, 'prompt = "question"', "<s>Q?\n"),
+        ({"question": "Q?", "chosen": "A", "rejected": "B"}, True, 'prompt = "question"', "user\nQ?"),
+        ({"question": "Q?", "chosen": "A", "rejected": "B"}, False, 'prompt = "question"', "<s>⟦Q?\n\n⟧"),
+        ({"prompt": "Q", "completion": "A"}, True, "without the chat template", "<s>Q⟦A</s>⟧"),
+        ({"input": [user("Q")], "output": "A"}, True, 'prompt = "input"', "assistant\n⟦A<|im_end|>⟧"),
         ({"messages": [user("Q")], "chosen": "A", "rejected": "B"}, True, 'prompt = "messages"', "user\nQ"),
     ],
 )
@@ -44,12 +47,18 @@ def test_the_recipe_follows_the_rows_and_the_template(folder, row, has_template,
     if not has_template:
         write_tokenizer(folder / "model", chat_template=None)
     text = start(folder, [row])
-    assert setting in text and "hardware" not in text and len(text.splitlines()) < 16
+    assert setting in text and "hardware" not in text and len(text.splitlines()) < 18
     assert shown in qlc("data", "recipe.lua", cwd=folder).stdout
 
 
 def test_an_answer_that_is_not_text_is_not_left_out_in_silence(folder):
     assert "leaves out answer" in start(folder, [{"question": "2 + 2?", "answer": 4}])
+
+
+def test_rows_without_an_answer_neither_mislead_the_guess_nor_stop_the_recipe(folder):
+    rows = [{"question": "Q", "context": "C", "answer": answer} for answer in (None, "A")]
+    assert 'completion = "answer"' in start(folder, rows)
+    assert "dropped 1 row skipped by format" in qlc("data", "recipe.lua", cwd=folder).stdout
 
 
 @pytest.mark.parametrize(("length", "expected"), [(129, 256), (600, 512)])
@@ -72,9 +81,11 @@ def test_paths_are_written_as_the_recipe_s_folder_sees_them(folder):
 
 
 def test_a_hub_data_set(folder):
-    with MockHub({"test.jsonl": json.dumps(CHAT).encode()}, f"datasets/{DATASET}") as hub:
-        text = start(folder, [], "--split", "test", data=DATASET, env=hub.environment(folder / "home"))
-    assert f'hub = "{DATASET}"' in text
+    with MockHub({"en/test.jsonl": json.dumps(CHAT).encode()}, f"datasets/{DATASET}") as hub:
+        hub.card = {"configs": [{"config_name": name, "data_dir": name} for name in ("de", "en")]}
+        flags = ("--subset", "en", "--split", "test")
+        text = start(folder, [], *flags, data=DATASET, env=hub.environment(folder / "home"))
+    assert f'hub = "{DATASET}"' in text and 'subset = "en"' in text
 
 
 def test_nothing_is_overwritten_and_a_failure_writes_nothing(folder):
@@ -84,6 +95,7 @@ def test_nothing_is_overwritten_and_a_failure_writes_nothing(folder):
         ("rows.jsonl", "the columns with a value here are year"),
         ("titled.csv", "remove any title above it"),
         ("a.csv", "No such file"),
+        ("data/train.jsonl", "No such file"),
     ):
         assert_one_message(qlc("init", "model", data, cwd=folder, status=1), message)
     assert not (folder / "recipe.lua").exists()

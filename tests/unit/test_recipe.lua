@@ -135,6 +135,7 @@ function cases.bad_values_show_what_was_found_and_expected()
     ['adapters = { lora { targets = "q_proj" } }'] = 'expected "all-linear" or a list',
     ['adapters = { lora { targets = { "a", nil, "b" } } }'] = 'expected "all-linear" or a list',
     ['adapters = { lora { targets = { "a[" } } }'] = "bad selector at column 3",
+    ['adapters = { lora { targets = { "all-linear", "x" } } }'] = '"all-linear" stands alone',
     ["adapters = lora {}"] = "expected a list of 1 to 64, each lora {...}, found lora {...}",
     ["adapters = {}"] = "found an empty table",
     ["adapters = { lora { 8 } }"] = "lora: found 8 without a key",
