@@ -46,6 +46,12 @@ local function size_of(path)
   return (files.status(path))
 end
 
+---@param path string
+---@return string extension which decides how text is read
+local function extension_of(path)
+  return path:match "%.(%w+)$" or ""
+end
+
 ---@param stream file*
 ---@param consume Consume
 ---@return boolean whole
@@ -138,7 +144,7 @@ end
 
 ---Gives `consume` the chunks that `produce` makes, or that it made before. The data is hashed only when an
 ---entry may match or is to be stored, so that a huge file with a bad first row is refused at once.
----@param key? string all that shapes the chunks, but for the data's bytes; nil if that cannot be told
+---@param key? string all that shapes the chunks, but for the data's files; nil if that cannot be told
 ---@param paths string[] the data
 ---@param produce fun(emit: Consume) no chunk is empty
 ---@param consume Consume
@@ -147,7 +153,8 @@ function cache.stream(key, paths, produce, consume)
   if not key or room == 0 then
     return produce(consume)
   end
-  local prefix, stamp, entry = system.hash(key .. hash_of(paths, size_of)), hash_of(paths, files.status), nil
+  local prefix = system.hash(key .. hash_of(paths, size_of) .. hash_of(paths, extension_of))
+  local stamp, entry = hash_of(paths, files.status), nil
   local function entry_path()
     entry = entry or files.join(folder, ("%s-%s.tokens"):format(prefix, hash_of(paths, files.hash)))
     return entry

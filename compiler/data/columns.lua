@@ -94,6 +94,14 @@ local function text_columns(row)
   return names, labels
 end
 
+---@param found table<string, string>
+---@param names string[] those that are left
+---@param labels string[]
+---@return ColumnGuess
+local function guess_of(found, names, labels)
+  return { names = found, unused = table.move(labels, 1, #labels, #names + 1, names) }
+end
+
 ---@param row table
 ---@return ColumnGuess?
 function columns.guess_pair(row)
@@ -101,7 +109,7 @@ function columns.guess_pair(row)
   local rejected = take_named(names, "rejected")
   local chosen = rejected and take_named(names, "chosen")
   local found = { prompt = take_named(names, "prompt"), chosen = chosen, rejected = rejected }
-  return chosen and { names = found, unused = table.move(labels, 1, #labels, #names + 1, names) } or nil
+  return chosen and guess_of(found, names, labels) or nil
 end
 
 ---@param answer any
@@ -174,12 +182,9 @@ function columns.guess(row)
     return nil
   end
   local names, labels = text_columns(row)
-  local function guess(found)
-    return { names = found, unused = table.move(labels, 1, #labels, #names + 1, names) }
-  end
   local conversation = take_conversation(row, names)
   if conversation then
-    return guess { messages = conversation }
+    return guess_of({ messages = conversation }, names, labels)
   elseif not names[1] then
     return guess_ids(row)
   end
@@ -188,10 +193,12 @@ function columns.guess(row)
   prompt = prompt or table.remove(names, 1) or table.remove(labels, 1)
   completion = completion or not other_answer and table.remove(names) or nil
   if prompt and completion then
-    return guess { prompt = prompt, completion = completion }
+    return guess_of({ prompt = prompt, completion = completion }, names, labels)
+  elseif row.prompt or row.completion then
+    return nil
   end
   labels[#labels + 1] = other_answer and other_answer .. " (not text)" or nil
-  return not row.prompt and not row.completion and guess { text = prompt or completion } or nil
+  return guess_of({ text = prompt or completion }, names, labels)
 end
 
 ---@param guess ColumnGuess

@@ -78,16 +78,15 @@ local function mask_column(row, column)
 end
 
 ---@param row table
----@param encoding Encoding
----@return any[] labels the ids, less those that TRL's masks leave untrained
-local function masked_ids(row, encoding)
-  local labels = table.move(row.input_ids, 1, #row.input_ids, 1, {})
-  for _, column in ipairs(encoding.train_all and {} or { "assistant_masks", "completion_mask" }) do
+---@return table<integer, true> positions that TRL's masks leave untrained
+local function masked_positions(row)
+  local masked = {}
+  for _, column in ipairs { "assistant_masks", "completion_mask" } do
     for position, value in ipairs(mask_column(row, column)) do
-      labels[position] = value == 1 and labels[position] or IGNORED
+      masked[position] = masked[position] or value == 0 or nil
     end
   end
-  return labels
+  return masked
 end
 
 ---@type table<string, fun(row: table, encoding: Encoding): Example>
@@ -95,7 +94,8 @@ local BY_SHAPE = {}
 
 function BY_SHAPE.input_ids(row, encoding)
   local ids, size = assert(list_column(row, "input_ids")), encoding.vocabulary_size
-  local labels = list_column(row, "labels", #ids) or masked_ids(row, encoding)
+  local labels = list_column(row, "labels", #ids) or ids
+  local masked = (row.labels or encoding.train_all) and {} or masked_positions(row)
   local example, attended = { ids = {}, labels = {} }, mask_column(row, "attention_mask")
   local function token(column, list, position, alternative)
     return below(list[position], size)
@@ -109,7 +109,7 @@ function BY_SHAPE.input_ids(row, encoding)
     if attended[position] ~= 0 then
       local kept = #example.ids + 1
       example.ids[kept] = token("input_ids", ids, position, "")
-      example.labels[kept] = labels[position] == IGNORED and IGNORED
+      example.labels[kept] = (masked[position] or labels[position] == IGNORED) and IGNORED
         or token("labels", labels, position, "-100 or ")
     end
   end

@@ -142,7 +142,9 @@ function inputs.locate(recipe)
     problem.raise(settings.eval, "this folder holds several splits; name the folder of one")
   end
   add_local(recipe, "eval_split", { settings.eval }, found.files)
-  warn_of_overlap(found)
+  if #found.files > found.train_files then
+    warn_of_overlap(found)
+  end
   return found
 end
 

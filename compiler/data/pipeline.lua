@@ -78,16 +78,6 @@ local function key_of(settings, paths, more)
   return json.encode { settings, hashes, more }
 end
 
----@param paths string[]
----@return string[] extensions which decide how text is read
-local function extensions_of(paths)
-  local extensions = {}
-  for index, path in ipairs(paths) do
-    extensions[index] = path:match "%.(%w+)$" or ""
-  end
-  return extensions
-end
-
 ---@class Visitor
 ---@field begin fun(chosen: Chosen)
 ---@field row fun(position: integer, place: string, example: PackedExample?, reason: string)
@@ -132,8 +122,7 @@ function pipeline.run(recipe, source, config, visitor)
     end)
   end
 
-  local more = { identity, config, located.train_files, extensions_of(located.files) }
-  local key = identity and key_of(shaping.settings, model_paths, more)
+  local key = identity and key_of(shaping.settings, model_paths, { identity, config, located.train_files })
   cache.stream(key, located.files, produce, consume)
 end
 

@@ -56,14 +56,13 @@ end
 ---@param names string[] of data
 ---@return string[] names those in the format of the commonest extension
 local function in_one_format(names)
-  local commonest, most = nil, 0
+  local counts, commonest = {}, EXTENSIONS[1]
+  for _, name in ipairs(names) do
+    local extension = assert(splits.data_extension(name))
+    counts[extension] = (counts[extension] or 0) + 1
+  end
   for _, extension in ipairs(EXTENSIONS) do
-    local count = #filtered(names, function(name)
-      return splits.data_extension(name) == extension
-    end)
-    if count > most then
-      commonest, most = extension, count
-    end
+    commonest = (counts[extension] or 0) > (counts[commonest] or 0) and extension or commonest
   end
   return filtered(names, function(name)
     return FORMATS[splits.data_extension(name)] == FORMATS[commonest]

@@ -11,6 +11,7 @@ local problem = require "frontend.problem"
 local quantization = require "models.quantization"
 local replacements = require "frontend.replacements"
 local results = require "planner.results"
+local summaries = require "data.summary"
 local untrained = require "planner.untrained_tokens"
 
 local jobs = {}
@@ -135,10 +136,9 @@ function jobs.estimate_data(job)
     }
   end
   local evaluates = settings.data.eval or settings.data.eval_split or settings.data.holdout > 0
-  job.data = {
-    hash = "", shuffle = settings.data.shuffle, dropped = {}, truncated = 0, calls_omitted = 0,
-    empty_answers = 0, train = split(settings.train.global_batch), eval = split(evaluates and 1 or 0),
-  }
+  job.data = summaries.new(settings.data.shuffle)
+  job.data.hash = ""
+  job.data.train, job.data.eval = split(settings.train.global_batch), split(evaluates and 1 or 0)
   job.data_is_assumed = true
 end
 
