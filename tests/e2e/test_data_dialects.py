@@ -154,7 +154,13 @@ def test_unknown_columns_of_pairs_get_a_line_that_works(project):
 )
 def test_the_guess_passes_over_columns_that_describe_the_row(project, row, prompt, completion, left_out):
     line = f'columns = {{ prompt = "{prompt}", completion = "{completion}" }} --[[ leaves out {left_out} ]]'
-    project.refuses([row], line)
+    project.refuses([row], ", ".join(row), line)
+
+
+def test_the_guess_does_not_take_a_humans_answer_for_the_prompt(project):
+    project.refuses(
+        [{"problem": "Q", "human_response": "A"}], 'prompt = "problem", completion = "human_response"'
+    )
 
 
 def test_the_guess_takes_no_other_column_for_an_answer_that_is_not_text(project):

@@ -47,7 +47,8 @@ def test_the_recipe_follows_the_rows_and_the_template(folder, row, has_template,
     if not has_template:
         write_tokenizer(folder / "model", chat_template=None)
     text = start(folder, [row])
-    assert setting in text and "hardware" not in text and len(text.splitlines()) < 18
+    null_guard_lines = 2 * ("if row.prompt" in text)
+    assert setting in text and "hardware" not in text and len(text.splitlines()) - null_guard_lines < 16
     assert shown in qlc("data", "recipe.lua", cwd=folder).stdout
 
 
