@@ -13,11 +13,12 @@ import time
 from pathlib import Path
 
 import pynvml
-from bench import cases, checkpoint, ours, peers, report
+from bench import cases, checkpoint, ours, parts, peers, report
 from bench.card import Card
 from support.programs import BUILD, ROOT
 
 ENVIRONMENTS = {"unsloth": "unsloth", "liger": "bench", "plain": "bench"}
+PARTS = parts.divide()
 
 
 def peer_and_path(word):
@@ -28,10 +29,22 @@ def peer_and_path(word):
 
 
 def parse_options():
-    parser = argparse.ArgumentParser(prog="bench", description="Time qlc beside the Python QLoRA stacks.")
+    parser = argparse.ArgumentParser(
+        prog="bench",
+        description="Time qlc beside the Python QLoRA stacks.",
+        epilog="\n".join(f"part {number}: {' '.join(names)}" for number, names in enumerate(PARTS, 1)),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     for_peer = {"type": peer_and_path, "action": "append", "default": [], "metavar": "PEER=PATH"}
     add("cases", nargs="*", metavar="CASE[:STACKS]", help=f"any of {', '.join(cases.CASES)}; all by default")
+    numbers = range(1, len(PARTS) + 1)
+    add(
+        "--part",
+        type=int,
+        choices=numbers,
+        help="one part's cases, in under ten minutes; they are listed below",
+    )
     add("--stacks", default=",".join(cases.STACKS), help="for cases that name none (%(default)s)")
     batchings = {"choices": cases.BATCHINGS, "default": cases.FASTEST_BATCHING}
     add("--batching", **batchings, help="how a peer takes a step of `uneven` (%(default)s)")
@@ -43,6 +56,10 @@ def parse_options():
     add("--timeout", type=float, default=600, help="the most seconds for one stage of one measurement (600)")
     add("--commit", help="qlc's version, where git cannot tell it")
     options = parser.parse_intermixed_args()
+    if options.part and options.cases:
+        parser.error("give a part or cases, not both")
+    options.results = options.output / (f"part-{options.part}.json" if options.part else "results.json")
+    options.cases = PARTS[options.part - 1] if options.part else options.cases
     try:
         options.selection = cases.select(options.cases, options.stacks.split(","))
     except ValueError as error:
@@ -66,7 +83,7 @@ class Results:
     """One run's record. It is saved after every measurement, so an interrupted run keeps what it has."""
 
     def __init__(self, card, options):
-        self.path, self.started_s = options.output / "results.json", time.monotonic()
+        self.path, self.started_s = options.results, time.monotonic()
         self.run = {
             "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
             "card": card.describe(),
@@ -146,7 +163,7 @@ def main():
         report.publish(results.run, report.PAGE)
         print(f"Wrote {results.path} and the table in {report.PAGE}.")
     else:
-        print(f"Wrote {results.path}. The run was partial, so the docs are unchanged.")
+        print(f"Wrote {results.path}. The run was partial: `python -m bench.report` merges and publishes.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Turns one run's results.json into the manual's table of results: python -m bench.report RESULTS [PAGE].
+"""Turns the results of a run, or of its parts, into the manual's table: python -m bench.report RESULTS...
 
-The whole table is replaced, so it never holds figures from two runs.
+The whole table is replaced, so it never holds figures from two commits or kinds of card.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import json
 import statistics
 from pathlib import Path
 
+from bench import parts
 from bench.cases import CASES, OURS, STACKS, WARMUP_STEPS
 from support.programs import ROOT
 
@@ -73,8 +74,13 @@ def render(run):
         if missing := [stack for stack in case.stacks if stack not in by_stack]:
             absent.append(f"`{name}` ({', '.join(missing)})" if by_stack else f"`{name}`")
     card = run["card"]
+    when = (
+        f"on {run['date']}"
+        if run.get("parts", 1) == 1
+        else f"in {run['parts']} parts, ending on {run['date']}"
+    )
     paragraphs = [
-        f"One run on {run['date']}: {card['name']} at {card['power_limit_w']} W, driver {card['driver']}.",
+        f"One run {when}: {card['name']} at {card['power_limit_w']} W, driver {card['driver']}.",
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
         f"Not part of this run: {', '.join(absent)}." if absent else "",
         "\n".join(version_lines(run["versions"])),
@@ -92,13 +98,13 @@ def publish(run, page):
 
 def main():
     parser = argparse.ArgumentParser(prog="bench.report", description="Put one run's table into the docs.")
-    parser.add_argument("results", type=Path, help="a run's results.json")
-    parser.add_argument("page", type=Path, nargs="?", default=PAGE, help="performance.md by default")
+    parser.add_argument("results", type=Path, nargs="+", help="a run's results.json, or its parts' files")
+    parser.add_argument("--page", type=Path, default=PAGE, help="performance.md by default")
     options = parser.parse_args()
     try:
-        publish(json.loads(options.results.read_text()), options.page)
+        publish(parts.merge([json.loads(path.read_text()) for path in options.results]), options.page)
     except (json.JSONDecodeError, KeyError, TypeError):
-        parser.exit(1, f"{parser.prog}: {options.results} is not a run's results.json\n")
+        parser.exit(1, f"{parser.prog}: not a run's results: {', '.join(map(str, options.results))}\n")
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
 

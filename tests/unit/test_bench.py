@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from bench import cases, checkpoint, ours, peers, report
+from bench import cases, checkpoint, ours, parts, peers, report
 from safetensors import safe_open
 
 GIB = 2**30
@@ -171,6 +171,30 @@ def test_the_table_gives_no_ratio_for_one_batching_of_uneven_rows():
     timed = {"case": "uneven", "steps_s": [1] * 9, "peak_bytes": None}
     text = report.render(sample_run(timed | {"stack": "qlc"}, timed | {"stack": "unsloth"}))
     assert "| [see below](#unsloth-on-uneven-rows) |" in text and "1.00x" not in text
+
+
+def test_the_parts_hold_every_case_once():
+    divided = parts.divide()
+    assert len(divided) > 1 and [name for part in divided for name in part] == list(cases.CASES)
+
+
+def test_merging_takes_a_case_whole_from_the_last_part_that_has_it():
+    first = sample_run({"stack": "qlc"}, {"stack": "liger"}, {"case": "tight", "stack": "qlc"})
+    again = sample_run({"stack": "qlc", "error": "no GPU"}) | {"date": "2030-01-03"}
+    merged = parts.merge([first, again])
+    assert merged["results"] == [*again["results"], first["results"][2]]
+    assert report.render(merged | {"results": []}).startswith(
+        "One run in 2 parts, ending on 2030-01-03: Card"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"card": {"name": "Other"}}, "unlike cards"), ({"versions": {"liger": {}}}, "liger with different")],
+)
+def test_unlike_parts_are_not_merged(change, message):
+    with pytest.raises(ValueError, match=message):
+        parts.merge([sample_run(), sample_run() | change])
 
 
 def test_publishing_replaces_the_whole_table_and_nothing_else(tmp_path):
