@@ -146,6 +146,8 @@ constructors.recipe = {
       fields = {
         data = ranks "copies of the model, each with its share of a step's examples",
         shard = ranks "like data, but each keeps only a slice of the layers' weights",
+        context = ranks "ranks that divide each example's tokens",
+        expert = ranks "like data, but each keeps only some of a mixture's experts, and runs them for all",
         pipeline = ranks "stages, each with some of the layers",
       },
     },

@@ -5,6 +5,7 @@ local files = require "native.files"
 local folders = require "plan.adapter_folders"
 local graphs = require "native.graph"
 local jobs = require "job"
+local layouts = require "planner.layouts"
 local manifests = require "plan.manifest"
 local plans = require "plan"
 local problem = require "host.problem"
@@ -78,11 +79,11 @@ local function compile(recipe, path, runs_as)
     local format = "%s: warning: eval_every is idle without evaluation rows; set data.holdout or data.eval"
     system.notify(format:format(recipe.where "train.eval_every"))
   end
-  local layout, batch = manifest.summary.layout, recipe.settings.train.global_batch
-  if layout.data * layout.shard > batch then
+  local replicas, batch = layouts.replicas(manifest.summary.layout), recipe.settings.train.global_batch
+  if replicas > batch then
     local format = "%s: warning: a step's %d examples leave some of the %d copies of the model idle; "
       .. "global_batch counts those of all devices"
-    system.notify(format:format(recipe.where "train.global_batch", batch, layout.data * layout.shard))
+    system.notify(format:format(recipe.where "train.global_batch", batch, replicas))
   end
   folders.notify_limits(job, manifest.stack)
   system.print(data.describe(job.data) .. "\n")

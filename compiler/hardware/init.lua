@@ -149,7 +149,8 @@ end
 ---@return Device
 local function local_gpus(recipe, gpus)
   local settings, pinned = recipe.settings.hardware, recipe.settings.parallel
-  local product = type(pinned) == "table" and pinned.data * pinned.shard * pinned.pipeline or nil
+  local product = type(pinned) == "table"
+    and pinned.data * pinned.shard * pinned.context * pinned.expert * pinned.pipeline or nil
   local numbers = machine.usable(gpus, settings.count or product)
   if #numbers < (settings.count or 1) then
     problem.raise(recipe.where "hardware.count", "this machine has only %d to use", #numbers)

@@ -14,6 +14,7 @@ local LEFT_OUT = {
   loss = { variant = "nll", router_loss = 0 },
   optimizer = { weight_decay = 0, bits = 32, b_ratio = 1 },
   schedule = { warmup = 0, floor = 0 },
+  choices = { layout = { context = 1, expert = 1 } },
 }
 
 ---A copy with no key order, in which 1.0 is 1.
@@ -119,7 +120,8 @@ function fingerprints.of(job, choices)
     device = device.name, precision = device.precision, capacity_bytes = device.capacity_bytes,
     host_memory = job.recipe.settings.hardware.host_memory, choices = choices,
   }
-  return { learning = fingerprints.learning(job), execution = system.hash(json.encode(canonical(execution))) }
+  local hash = system.hash(json.encode(canonical(execution, LEFT_OUT)))
+  return { learning = fingerprints.learning(job), execution = hash }
 end
 
 return fingerprints

@@ -49,6 +49,9 @@ typedef struct {
     const char *replicas_group; // the ranks of this stage
     const char *stages_group;   // a rank of each stage
     const char *ends_group;     // a rank of the first stage and one of the last
+    int32_t contexts, experts;  // how many ranks divide a micro-batch's tokens, and a layer's experts
+    const char *contexts_group, *experts_group;
+    const char *expert_replicas_group; // the ranks of this stage that hold the same experts
 } Role;
 
 // What is learned, by which ranks, and whether to fuse: all that comes before the search for choices.

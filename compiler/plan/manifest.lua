@@ -9,6 +9,7 @@ local layouts = require "planner.layouts"
 local prefixes = require "planner.prefixes"
 local training_of = require "job.training"
 local unread = require "models.unread"
+local with = require "host.with"
 
 local manifests = {}
 
@@ -111,11 +112,10 @@ end
 local function runners_up_of(chosen)
   local list = {}
   for index, other in ipairs(chosen.runners_up or {}) do
-    list[index] = {
-      data = other.layout.data, shard = other.layout.shard, pipeline = other.layout.pipeline,
-      fits = other.fits,
-      predicted_tokens_per_s = other.fits and math.floor(chosen.step_tokens / other.step_s + 0.5) or nil,
-    }
+    local entry = with(layouts.axes(other.layout), {
+      predicted_tokens_per_s = other.fits and math.floor(chosen.step_tokens / other.step_s + 0.5),
+    })
+    list[index], entry.fits = entry, other.fits
   end
   return list[1] and list
 end
@@ -170,9 +170,7 @@ local function summary_of(job, chosen, training)
     predicted_seconds = steps and math.ceil(whole_s) or json.null,
     predicted_start_seconds = math.ceil(chosen.start_s),
     predicted_reference_seconds = steps and reference_s > 0 and math.ceil(reference_s) or nil,
-    layout = {
-      data = layout.data, shard = layout.shard, pipeline = layout.pipeline, per_node = layout.per_node,
-    },
+    layout = with(layouts.axes(layout), { per_node = layout.per_node }),
     runners_up = runners_up_of(chosen),
     choices = choices,
     costs = chosen.digest.costs,

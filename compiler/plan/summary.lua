@@ -74,7 +74,7 @@ end
 ---@param summary table
 ---@return { device: table, ranks: string? }[] stages whose ranks are named only if the job has several
 function report.stages(summary)
-  local list, replicas = {}, summary.layout.data * summary.layout.shard
+  local list, replicas = {}, #summary.devices // summary.layout.pipeline
   for first = 0, #summary.devices - 1, replicas do
     local ranks = replicas == 1 and "rank " .. first or ("ranks %d-%d"):format(first, first + replicas - 1)
     list[#list + 1] = { device = summary.devices[first + 1], ranks = #summary.devices > 1 and ranks or nil }

@@ -89,11 +89,24 @@ end
 ---@field fits? boolean
 ---@field arrangement? Arrangement once it is planned
 
----@class Contest
+---@class Terms what a search is asked for
+---@field mode Inspection
+---@field slowest_s? number
+---@field wholes { mode: Inspection, [string]: Derived } the uncut model's graphs, which all searches share
+
+---@class Contest: Terms
 ---@field job Job
----@field whole Derived the uncut model's
 ---@field options Option[]
----@field passing_bytes number what the uncut model needs beyond what a level counts
+
+---Only the axes that divide a layer's work change its graph.
+---@param contest Contest
+---@param layout Layout
+---@return Derived
+local function uncut_graph(contest, layout)
+  local job, wholes, key = contest.job, contest.wholes, layout.context .. " " .. layout.expert
+  wholes[key] = wholes[key] or search.derive(job, stages.uncut(job, layout), wholes.mode)
+  return with(wholes[key], { mode = contest.mode, slowest_s = contest.slowest_s })
+end
 
 ---All stages of a pipeline take the same micro-batches. If one cannot, each shows its least.
 ---@param contest Contest
@@ -104,11 +117,11 @@ local function plan(contest, option)
   local tokens, fits = layout.pipeline > 1 and option.shape.capacity.tokens or nil, true
   local cut = stages.cut(layout, option.cuts)
   for number, stage in ipairs(cut) do
-    derived[number] = tokens and search.derive(job, stage, contest.whole.mode) or contest.whole
+    derived[number] = tokens and search.derive(job, stage, contest.mode) or uncut_graph(contest, layout)
     planned[number] = search.run(job, stage, derived[number], tokens)
     fits = fits and planned[number] ~= nil
   end
-  if not fits and contest.whole.mode == "trial" then
+  if not fits and contest.mode == "trial" then
     return nil
   end
   for number = 1, fits and 0 or layout.pipeline do
@@ -138,12 +151,13 @@ end
 ---@param shape Shape
 ---@return Whole
 local function whole_for(contest, layout, shape)
-  local job = contest.job
+  local job, derived = contest.job, uncut_graph(contest, layout)
+  local passing_bytes = search.passing_bytes(job, stages.uncut(job, layout), derived)
   local reserve_bytes = layouts.reserve_bytes(layout, job.device, layouts.groups(layout))
   return {
-    job = job, layout = layout, shape = shape, prices = search.prices(job, contest.whole, shape),
-    host_bytes = search.host_room(job, contest.whole), frontiers = contest.whole.known.frontiers,
-    room_bytes = (job.device.capacity_bytes or math.huge) - reserve_bytes - contest.passing_bytes,
+    job = job, layout = layout, shape = shape, prices = search.prices(job, derived, shape),
+    host_bytes = search.host_room(job, derived), frontiers = derived.known.frontiers,
+    room_bytes = (job.device.capacity_bytes or math.huge) - reserve_bytes - passing_bytes,
   }
 end
 
@@ -151,7 +165,7 @@ end
 ---@param layout Layout
 local function add_options(contest, layout)
   local tokens
-  for _, shape in ipairs(shapes.list(contest.job, layout.replicas)) do
+  for _, shape in ipairs(shapes.list(contest.job, layout)) do
     if shape.capacity.tokens ~= tokens then
       local bound_s = estimates.bound(whole_for(contest, layout, shape))
       table.insert(contest.options, { layout = layout, shape = shape, step_s = bound_s })
@@ -199,7 +213,7 @@ end
 local function find_winner(contest)
   local fitting, hopeless, smallest = 0, 0, nil
   local function is_open(option)
-    if option.step_s == math.huge or option.step_s > (contest.whole.slowest_s or math.huge) then
+    if option.step_s == math.huge or option.step_s > (contest.slowest_s or math.huge) then
       return false
     end
     return option.arrangement ~= nil
@@ -248,19 +262,18 @@ local function runners_up(contest, winner)
 end
 
 ---@param job Job
----@param whole Derived
+---@param terms Terms
 ---@return Arrangement? fastest or, if nothing fits and this is no trial, the smallest
-local function fastest_for(job, whole)
-  local allowed, contest = layouts.allowed(job), { job = job, whole = whole, options = {} }
+local function fastest_for(job, terms)
+  local allowed, contest = layouts.allowed(job), with(terms, { job = job, options = {} })
   if #allowed == 1 and allowed[1].pipeline == 1 then
     return plan(contest, { layout = allowed[1], cuts = { 0, job.model.layer_count } })
   end
-  contest.passing_bytes = search.passing_bytes(job, stages.uncut(job), whole)
   for _, layout in ipairs(allowed) do
     add_options(contest, layout)
   end
   local winner = find_winner(contest)
-  if winner and winner.fits and whole.mode ~= "trial" then
+  if winner and winner.fits and terms.mode ~= "trial" then
     winner.runners_up = runners_up(contest, winner.layout)
   end
   return winner
@@ -269,10 +282,10 @@ end
 ---Raises the limit on the host from what it can spare, until a plan is nearly as fast as the fastest and,
 ---past the first limit, worth its memory. Predictions and trials judge the limits; only a winner is placed.
 ---@param job Job
----@param whole Derived
+---@param terms Terms
 ---@param fastest? Arrangement
 ---@return Arrangement? smaller
-local function sparing_the_host(job, whole, fastest)
+local function sparing_the_host(job, terms, fastest)
   local spare_bytes = job.device.spare_host_bytes
   if not (spare_bytes and fastest and fastest.fits) then
     return nil
@@ -281,8 +294,8 @@ local function sparing_the_host(job, whole, fastest)
   while limit_bytes < fastest.host_bytes do
     local limited = with(job, { device = with(job.device, { host_capacity_bytes = limit_bytes }) })
     local slowest_s = limit_bytes == spare_bytes and goal_s * WORTH_MORE_HOST or goal_s
-    local found = fastest_for(limited, with(whole, { mode = "trial", slowest_s = slowest_s }))
-    found = found and found.step_s <= goal_s and fastest_for(limited, whole) or found
+    local found = fastest_for(limited, with(terms, { mode = "trial", slowest_s = slowest_s }))
+    found = found and found.step_s <= goal_s and fastest_for(limited, terms) or found
     if found and found.fits and found.step_s <= goal_s then
       return found
     elseif found and found.fits and limit_bytes == spare_bytes then
@@ -296,14 +309,15 @@ end
 ---@param with_dumps? boolean
 ---@return Arrangement best or, if nothing fits, the smallest
 function arrange.run(job, with_dumps)
-  local whole = search.derive(job, stages.uncut(job), with_dumps and "dumped" or "checked")
+  local mode = with_dumps and "dumped" or "checked"
+  local terms = { mode = mode, wholes = { mode = mode } }
   -- Trials are remembered for one layout, so there the fastest need not be placed unless it wins.
   local trial = #layouts.allowed(job) == 1 and layouts.allowed(job)[1].pipeline == 1
-    and fastest_for(job, with(whole, { mode = "trial" })) or nil
-  local chosen = sparing_the_host(job, whole, trial)
+    and fastest_for(job, with(terms, { mode = "trial" })) or nil
+  local chosen = sparing_the_host(job, terms, trial)
   if not chosen then
-    local fastest = assert(fastest_for(job, whole))
-    chosen = sparing_the_host(job, whole, fastest) or fastest
+    local fastest = assert(fastest_for(job, terms))
+    chosen = sparing_the_host(job, terms, fastest) or fastest
   end
   return with_least(job, chosen)
 end

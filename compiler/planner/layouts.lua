@@ -1,46 +1,79 @@
 -- The ways to spread a job over its ranks, and the subgroups of ranks that each one's collectives join.
--- A stage's ranks are neighbours, and within it those that share weights, so the most traffic goes least far.
+-- Ranks are numbered so that the most traffic goes least far.
 local json = require "native.json"
 local problem = require "host.problem"
+local with = require "host.with"
 
 local layouts = {}
 
 local WORLD = "world"
-local AXES = { "data", "shard", "pipeline" }
+local AXES = { "data", "shard", "context", "expert", "pipeline" }
+local NEAREST_FIRST = { "expert", "context", "shard", "data", "pipeline" }
 
----@class Layout
+-- The axes along which the members of a subgroup differ. Of equal groups, the first gives the name.
+local PURPOSES = {
+  { "replicas", expert = true, context = true, shard = true, data = true },
+  { "experts", expert = true },
+  { "contexts", context = true },
+  { "expert_replicas", context = true, shard = true, data = true },
+  { "shards", shard = true },
+  { "stages", pipeline = true },
+}
+
+---@class Axes
 ---@field data integer
 ---@field shard integer
+---@field context integer
+---@field expert integer
 ---@field pipeline integer
----@field replicas integer ranks in a stage, each with examples of its own
+
+---@class Layout: Axes
+---@field replicas integer shares of a step's examples; `context` ranks of each stage divide one's tokens
 ---@field ranks integer
 ---@field per_node integer
 ---@field gpus? integer[]
 
----@param device Device
----@param data integer
----@param shard integer
----@param pipeline integer
----@return Layout
-local function new(device, data, shard, pipeline)
-  return {
-    data = data, shard = shard, pipeline = pipeline, replicas = data * shard, ranks = device.count,
-    per_node = device.per_node, gpus = device.gpus,
-  }
+---@param source table a plan from before an axis lacks it
+---@return Axes
+function layouts.axes(source)
+  local axes = {}
+  for _, axis in ipairs(AXES) do
+    axes[axis] = source[axis] or 1
+  end
+  return axes
+end
+
+---@param axes Axes
+---@return integer
+function layouts.replicas(axes)
+  return axes.data * axes.shard * axes.expert
 end
 
 ---@param device Device
+---@param given table<string, integer> the axes above 1
 ---@return Layout
-function layouts.data_only(device)
-  return new(device, device.count, 1, 1)
+local function new(device, given)
+  local axes = layouts.axes(given)
+  return with(axes, {
+    replicas = layouts.replicas(axes), ranks = device.count, per_node = device.per_node, gpus = device.gpus,
+  })
 end
 
+---The layout whose one program derives as this one's would if its stages were joined.
+---@param device Device
 ---@param layout Layout
+---@return Layout
+function layouts.uncut(device, layout)
+  local data = layout.data * layout.shard * layout.pipeline
+  return new(device, { data = data, context = layout.context, expert = layout.expert })
+end
+
+---@param layout Axes
 ---@return string such as "data 2 x pipeline 4"
 function layouts.describe(layout)
-  local parts = {}
+  local parts, axes = {}, layouts.axes(layout)
   for _, axis in ipairs(AXES) do
-    parts[#parts + 1] = layout[axis] > 1 and axis .. " " .. layout[axis] or nil
+    parts[#parts + 1] = axes[axis] > 1 and axis .. " " .. axes[axis] or nil
   end
   return parts[1] and table.concat(parts, " x ") or "one device"
 end
@@ -51,6 +84,8 @@ end
 local function objection(job, layout)
   if layout.pipeline > job.model.layer_count then
     return ("each stage needs a layer, and the model has %d"):format(job.model.layer_count)
+  elseif layout.expert > 1 and not job.model.mixture then
+    return "parallel.expert divides routed experts, and the model has none"
   elseif layout.shard > 1 and job.recipe.settings.execution.stream_weights then
     return "sharded weights stay on their devices, and execution.stream_weights is true"
   elseif layout.shard > 1 and job.model.mixture and job.recipe.settings.execution.stream_experts then
@@ -62,11 +97,11 @@ end
 ---@param given table the recipe's `parallel`
 ---@return Layout
 local function pinned(job, given)
-  local layout, place = new(job.device, given.data, given.shard, given.pipeline), job.recipe.where "parallel"
-  local product, reason = layout.replicas * layout.pipeline, objection(job, layout)
+  local layout, place = new(job.device, given), job.recipe.where "parallel"
+  local product, reason = layout.replicas * layout.context * layout.pipeline, objection(job, layout)
   if product ~= layout.ranks then
-    local format = "data x shard x pipeline is %d x %d x %d = %d, but the hardware's count is %d"
-    problem.raise(place, format, layout.data, layout.shard, layout.pipeline, product, layout.ranks)
+    local format = "%s takes %d, but the hardware's count is %d"
+    problem.raise(place, format, layouts.describe(layout), product, layout.ranks)
   elseif reason then
     problem.raise(place, "%s cannot be: %s", layouts.describe(layout), reason)
   end
@@ -83,37 +118,47 @@ function layouts.allowed(job)
   for pipeline = 1, count do
     for shard = 1, count // pipeline do
       local data = count // (pipeline * shard)
-      local layout = data * shard * pipeline == count and new(job.device, data, shard, pipeline)
+      local layout = data * shard * pipeline == count
+        and new(job.device, { data = data, shard = shard, pipeline = pipeline })
       list[#list + 1] = layout and not objection(job, layout) and layout or nil
     end
   end
   return list
 end
 
----@class Subgroups
----@field size integer
----@field stride integer from one member's rank to the next's
-
 ---@param layout Layout
----@return table<string, Subgroups> by what their members have between them
-local function subgroups_of(layout)
-  return {
-    replicas = { size = layout.replicas, stride = 1 },
-    shards = { size = layout.shard, stride = 1 },
-    stages = { size = layout.pipeline, stride = layout.replicas },
-    ends = { size = math.min(2, layout.pipeline), stride = layout.ranks - layout.replicas },
-  }
+---@param purpose string
+---@return integer[] offsets of a subgroup's members from its first, rising
+---@return integer span the ranks in a block that holds whole subgroups
+local function offsets_of(layout, purpose)
+  if purpose == "ends" then
+    return { 0, layout.pipeline > 1 and layout.ranks - layout.ranks // layout.pipeline or nil }, layout.ranks
+  end
+  local offsets, stride, span, along = { 0 }, 1, 1, {}
+  for _, entry in ipairs(PURPOSES) do
+    along = entry[1] == purpose and entry or along
+  end
+  for _, axis in ipairs(NEAREST_FIRST) do
+    local nearer = #offsets
+    for index = nearer, along[axis] and nearer * layout[axis] - 1 or 0 do
+      offsets[index + 1], span = offsets[index % nearer + 1] + index // nearer * stride, stride * layout[axis]
+    end
+    stride = stride * layout[axis]
+  end
+  return offsets, span
 end
 
 ---Each group costs a communicator, so equal ones go by one name.
 ---@param layout Layout
----@return { replicas: string?, shards: string?, stages: string?, ends: string? } names none for a lone rank
+---@return table<string, string?> names by purpose, of which `ends` is one; none for a lone rank
 function layouts.groups(layout)
-  local subgroups, names, taken = subgroups_of(layout), {}, { [layout.ranks .. " 1"] = WORLD }
-  for _, purpose in ipairs { "replicas", "shards", "stages", "ends" } do
-    local key = subgroups[purpose].size .. " " .. subgroups[purpose].stride
-    taken[key] = taken[key] or purpose
-    names[purpose] = subgroups[purpose].size > 1 and taken[key] or nil
+  local names, taken = {}, {}
+  for number = 1, #PURPOSES + 1 do
+    local purpose = PURPOSES[number] and PURPOSES[number][1] or "ends"
+    local offsets = offsets_of(layout, purpose)
+    local key = table.concat(offsets, " ")
+    taken[key] = taken[key] or #offsets == layout.ranks and WORLD or purpose
+    names[purpose] = #offsets > 1 and taken[key] or nil
   end
   return names
 end
@@ -121,14 +166,17 @@ end
 ---A ring that leaves its node goes out through all its members' network links at once.
 ---@param layout Layout
 ---@param device Device
----@param purpose "replicas"|"shards"|"stages"
+---@param purpose string
 ---@return number bytes_per_s
 function layouts.link(layout, device, purpose)
-  local subgroups = subgroups_of(layout)[purpose]
-  if layout.per_node % (subgroups.size * subgroups.stride) == 0 then
+  local offsets, span = offsets_of(layout, purpose)
+  if layout.per_node % span == 0 then
     return device.peer_bytes_per_s
   end
-  local abreast = purpose == "stages" and 1 or math.min(subgroups.size, layout.per_node)
+  local abreast = 1
+  while purpose ~= "stages" and (offsets[abreast + 1] or math.huge) < layout.per_node do
+    abreast = abreast + 1
+  end
   return math.min(device.peer_bytes_per_s, abreast * device.network_bytes_per_s)
 end
 
@@ -136,15 +184,15 @@ end
 ---@param purpose string
 ---@return integer[][]
 local function members_of(layout, purpose)
-  local subgroups, list = subgroups_of(layout)[purpose], {}
-  local across_stages = purpose == "stages" or purpose == "ends"
-  local step = across_stages and 1 or subgroups.size
-  for first = 0, (across_stages and layout.replicas or layout.ranks) - 1, step do
-    local members = {}
-    for member = 1, subgroups.size do
-      members[member] = first + (member - 1) * subgroups.stride
+  local offsets, list, seated = offsets_of(layout, purpose), {}, {}
+  for first = 0, layout.ranks - 1 - offsets[#offsets] do
+    if not seated[first] then
+      local members = {}
+      for member, offset in ipairs(offsets) do
+        members[member], seated[first + offset] = first + offset, true
+      end
+      list[#list + 1] = members
     end
-    list[#list + 1] = members
   end
   return list
 end
@@ -153,7 +201,7 @@ end
 ---@param rank integer from 0
 ---@return integer stage from 0
 function layouts.stage_of(layout, rank)
-  return rank // layout.replicas
+  return rank // (layout.ranks // layout.pipeline)
 end
 
 ---The manifest's `layout`.
@@ -163,8 +211,11 @@ end
 function layouts.for_manifest(layout, used)
   local ranks, groups = {}, {}
   for rank = 0, layout.ranks - 1 do
+    local beyond_experts = rank // layout.expert
     ranks[rank + 1] = {
-      program = layouts.stage_of(layout, rank), replica = rank % layout.replicas,
+      program = layouts.stage_of(layout, rank),
+      replica = (beyond_experts // layout.context * layout.expert + rank % layout.expert) % layout.replicas,
+      part = layout.context > 1 and beyond_experts % layout.context or nil,
       gpu = layout.gpus and layout.gpus[rank + 1],
     }
   end

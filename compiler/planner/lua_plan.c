@@ -86,6 +86,11 @@ static Role read_role(json_object *role) {
         .replicas_group = json_text(role, "replicas_group", NULL),
         .stages_group = json_text(role, "stages_group", NULL),
         .ends_group = json_text(role, "ends_group", NULL),
+        .contexts = (int32_t)json_integer(role, "contexts", 1),
+        .experts = (int32_t)json_integer(role, "experts", 1),
+        .contexts_group = json_text(role, "contexts_group", NULL),
+        .experts_group = json_text(role, "experts_group", NULL),
+        .expert_replicas_group = json_text(role, "expert_replicas_group", NULL),
     };
 }
 

@@ -109,7 +109,7 @@ local function snapshot_bytes(job, stage, graph)
   elseif stage.index > 0 then
     return 0
   end
-  local whole = search.derive(job, stages.uncut(job), "trial")
+  local whole = search.derive(job, stages.uncut(job, stage.layout), "trial")
   whole.graph:release()
   return whole.snapshot_bytes
 end
@@ -120,12 +120,15 @@ end
 ---@return Derived
 function search.derive(job, stage, mode)
   local settings, groups, learning = job.recipe.settings, layouts.groups(stage.layout), jobs.learning(job)
-  local capacity = shapes.list(job, stage.layout.replicas)[1].capacity
+  local capacity = shapes.list(job, stage.layout)[1].capacity
   local graph = job.model:build(capacity, DTYPES[job.device.precision], settings.train.seed, settings.loss)
   learning.role = {
     stage = stage.index, stages = stage.layout.pipeline,
     first_layer = stage.first_layer, end_layer = stage.end_layer,
     replicas_group = groups.replicas, stages_group = groups.stages, ends_group = groups.ends,
+    contexts = stage.layout.context, contexts_group = groups.contexts,
+    experts = stage.layout.expert, experts_group = groups.experts,
+    expert_replicas_group = groups.expert_replicas,
   }
   local dumps = graph:derive(learning, mode)
   return {
@@ -144,7 +147,7 @@ local function begin(job, stage, derived)
   return {
     job = job, stage = stage, graph = derived.graph, mode = derived.mode, dumps = derived.dumps,
     snapshot_bytes = derived.snapshot_bytes, known = derived.known, slowest_s = derived.slowest_s,
-    shapes = shapes.list(job, stage.layout.replicas), groups = groups,
+    shapes = shapes.list(job, stage.layout), groups = groups,
     reserve_bytes = layouts.reserve_bytes(stage.layout, job.device, groups),
   }
 end

@@ -221,9 +221,10 @@ local function chunk_rows(tokens, rows)
 end
 
 ---@param job Job
----@param replicas integer that divide each step between them
+---@param layout Layout
 ---@return Shape[] the largest first and the smallest last
-function shapes.list(job, replicas)
+function shapes.list(job, layout)
+  local replicas = layout.replicas
   job.lengths = job.lengths or measure(job)
   local pins, sample, list, seen = job.recipe.settings.execution, prefixes.of(job).sample, {}, {}
   for _, tokens in ipairs(token_capacities(job, job.lengths, replicas)) do

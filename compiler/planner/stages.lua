@@ -28,9 +28,10 @@ function stages.cut(layout, cuts)
 end
 
 ---@param job Job
+---@param layout Layout
 ---@return Stage
-function stages.uncut(job)
-  return stages.cut(layouts.data_only(job.device), { 0, job.model.layer_count })[1]
+function stages.uncut(job, layout)
+  return stages.cut(layouts.uncut(job.device, layout), { 0, job.model.layer_count })[1]
 end
 
 ---@param job Job
@@ -43,8 +44,8 @@ local function exposed_reduction_s(job, stage, prices)
     backward_s = backward_s + layer.backward_s
   end
   local bytes = 4 * job.trainable_parameters * #prices.layers / job.model.layer_count
-  local hops = 2 * (layout.replicas - 1)
-  local seconds = hops / layout.replicas * bytes / layouts.link(layout, job.device, "replicas")
+  local summing = layout.replicas * layout.context
+  local seconds = 2 * (summing - 1) / summing * bytes / layouts.link(layout, job.device, "replicas")
   local latency_s = SMALL_SUMS * math.log(layout.ranks, 2) * MESSAGE_LATENCY_S
   -- The last bucket has no backward pass left to hide behind.
   return math.max(seconds / prices.gradient_buckets, seconds - backward_s) + latency_s

@@ -115,6 +115,9 @@ function settings.values_of(plan)
   for key, value in pairs(manifest.model.effective_config) do
     values["model.config." .. key] = value
   end
+  for axis, size in pairs(type(manifest.recipe.parallel) == "table" and manifest.recipe.parallel or {}) do
+    values["parallel." .. axis] = size > 1 and size or nil -- a plan from before an axis lacks it
+  end
   values["model.commit"] = manifest.model.commit
   return values, places
 end

@@ -56,6 +56,11 @@ const char *check_all_gather(const all_gather_args *args) {
     return NULL;
 }
 
+const char *check_reduce_scatter(const reduce_scatter_args *args) {
+    REQUIRE(is_float(args->x) && args->x.dtype == args->out.dtype, "x and out must have one float type");
+    return NULL;
+}
+
 const char *check_share(const share_args *args) {
     REQUIRE(args->x.dtype == args->out.dtype && args->out.rows == 1, "out must be one row of x's type");
     return NULL;

@@ -21,15 +21,27 @@ static void post(Cluster *cluster, const char *group, Tensor tensor, int64_t pee
                   (Post){subgroup_of(cluster, group), tensor.data, tensor_bytes(tensor), (int)peer, sending});
 }
 
+// A member's elements.
+static int64_t share_of(const Cluster *cluster, const char *group, Tensor whole) {
+    return whole.rows * whole.columns / layout_group(cluster->layout, group)->size;
+}
+
 static const char *communicate(Cluster *cluster, Op op, const Arguments *args, void *stream) {
     const Transport *transport = cluster->transport;
-    Tensor x = args->operands[0];
+    Tensor x = args->operands[0], out = args->operands[1];
     if (op == OP_all_reduce)
         return transport->all_reduce(subgroup_of(cluster, args->all_reduce.group), x.data, x.rows * x.columns,
                                      stream);
-    if (op == OP_all_gather)
-        return transport->all_gather(subgroup_of(cluster, args->all_gather.group), x.data,
-                                     args->all_gather.out.data, tensor_bytes(x), stream);
+    if (op == OP_all_gather) {
+        const char *group = args->all_gather.group;
+        return transport->all_gather(subgroup_of(cluster, group), x.data, out.data,
+                                     share_of(cluster, group, out) * dtype_bytes(x.dtype), stream);
+    }
+    if (op == OP_reduce_scatter) {
+        const char *group = args->reduce_scatter.group;
+        return transport->reduce_scatter(subgroup_of(cluster, group), x.data, out.data,
+                                         share_of(cluster, group, x), x.dtype, stream);
+    }
     size_t count = cluster->posts.count;
     cluster->posts.count = 0;
     return transport->exchange(cluster->posts.items, count, stream);
@@ -113,7 +125,8 @@ static bool connect_peers(Cluster *cluster, const Program *program, const char *
 bool collectives_connect(Cluster *cluster, const Plan *plan, Error *error) {
     const Program *program = &plan->programs.items[plan->layout.ranks.items[cluster->rank].program];
     FOR_EACH (group, plan->layout.groups) {
-        bool ring = is_used(plan, group, OP_all_reduce) || is_used(plan, group, OP_all_gather);
+        bool ring = is_used(plan, group, OP_all_reduce) || is_used(plan, group, OP_all_gather) ||
+                    is_used(plan, group, OP_reduce_scatter);
         bool peers = is_used(plan, group, OP_send) || is_used(plan, group, OP_receive);
         if (((ring || peers) && !open_group(cluster, group, error)) ||
             (ring && !connect_ring(cluster, subgroup_of(cluster, group->name), error)) ||

@@ -6,11 +6,9 @@
 #ifndef QLC_CLUSTER_TRANSPORT_H
 #define QLC_CLUSTER_TRANSPORT_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "kernels/ops.h"
 
-enum { TRANSPORT_VERSION = 2, MAILBOX_BYTES = 1 << 20 };
+enum { TRANSPORT_VERSION = 3, MAILBOX_BYTES = 1 << 20 };
 
 typedef struct Subgroup Subgroup; // a communicator
 
@@ -39,6 +37,9 @@ typedef struct {
 
     const char *(*all_reduce)(Subgroup *subgroup, float *x, int64_t count, void *stream);
     const char *(*all_gather)(Subgroup *subgroup, const void *x, void *out, int64_t bytes, void *stream);
+    // x has `count` floats for each member.
+    const char *(*reduce_scatter)(Subgroup *subgroup, const void *x, void *out, int64_t count, Dtype dtype,
+                                  void *stream);
     const char *(*broadcast)(Subgroup *subgroup, void *x, int64_t bytes, int root, void *stream);
     const char *(*exchange)(const Post *posts, size_t count, void *stream);
 } Transport;

@@ -122,6 +122,7 @@ static bool issue(Execution *execution, const Instruction *instruction, const Ar
             return true;
         return collectives_issue(interpreter->cluster, stream, OP_all_reduce, args, error);
     case OP_all_gather:
+    case OP_reduce_scatter:
     case OP_send:
     case OP_receive:
     case OP_exchange:

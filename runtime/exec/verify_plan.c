@@ -5,19 +5,20 @@ static int64_t elements_of(View view) {
     return view.rows * view.columns;
 }
 
-static bool is_share_of(View share, int64_t whole_elements, const Group *group) {
-    return share.count == COUNT_FIXED && elements_of(share) * group->size == whole_elements;
+// The whole's rows say how much is sent, and the share has room for that at any count.
+static bool is_share_of(View share, View whole, const Group *group) {
+    return elements_of(share) * group->size == elements_of(whole);
 }
 
 static const char *check_sizes(const Instruction *instruction, const Group *group) {
     static const char UNEQUAL[] = "its operands do not divide equally among its group";
+    View x = instruction->operands[0], out = instruction->operands[1];
     switch (instruction->op) {
-    case OP_all_gather: {
-        const all_gather_fields *op = &instruction->all_gather;
-        return is_share_of(op->x, elements_of(op->out), group) ? NULL : UNEQUAL;
-    }
+    case OP_all_gather:
+        return is_share_of(x, out, group) ? NULL : UNEQUAL;
+    case OP_reduce_scatter:
     case OP_share:
-        return is_share_of(instruction->share.out, elements_of(instruction->share.x), group) ? NULL : UNEQUAL;
+        return is_share_of(out, x, group) ? NULL : UNEQUAL;
     case OP_send:
         return instruction->send.peer < group->size ? NULL : "its group has no such peer";
     case OP_receive:

@@ -23,12 +23,15 @@ static bool read_ranks(json_object *ranks, size_t programs, Layout *layout, Erro
         int64_t program = json_integer(entry, "program", 0), replica = json_integer(entry, "replica", 0);
         int64_t least_gpu = i > 0 ? layout->ranks.items[i - 1].gpu + 1 : 0;
         int64_t gpu = json_integer(entry, "gpu", least_gpu);
-        if (!is_index(program, programs) || !is_index(replica, layout->replicas + 1))
+        int64_t part = json_integer(entry, "part", 0);
+        if (!is_index(program, programs) || !is_index(replica, layout->replicas + 1) ||
+            !is_index(part, layout->parts + 1))
             return FAIL(error, "rank %zu has no such program or replica", i);
         if (gpu < least_gpu || gpu >= MAX_RANKS)
             return FAIL(error, "rank %zu has no GPU of its own", i);
-        LIST_PUSH(layout->ranks, (Rank){(int32_t)program, (int32_t)replica, (int32_t)gpu});
+        LIST_PUSH(layout->ranks, (Rank){(int32_t)program, (int32_t)replica, (int32_t)part, (int32_t)gpu});
         layout->replicas = MAX(layout->replicas, (int32_t)replica + 1);
+        layout->parts = MAX(layout->parts, (int32_t)part + 1);
     }
     return true;
 }

@@ -24,12 +24,13 @@ typedef struct {
 typedef struct {
     int32_t program;
     int32_t replica; // the share of each step's examples that it takes
+    int32_t part;    // which of the ranks that divide that replica's tokens it is
     int32_t gpu;     // among the visible ones, if one qlrun starts all ranks
 } Rank;
 
 typedef struct {
     LIST(Rank) ranks;
-    int32_t per_node, replicas;
+    int32_t per_node, replicas, parts;
     LIST(Group) groups; // the world first
 } Layout;
 

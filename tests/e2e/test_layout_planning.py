@@ -52,7 +52,7 @@ def test_a_model_too_large_for_one_card_is_split():
     plan = explain(EIGHT_B, *cards, "execution.host_embeddings=false")
     assert plan["layout"]["data"] == 1
     assert all(device["total_bytes"] <= 7 * GIB for device in plan["devices"])
-    assert {"data": 2, "shard": 1, "pipeline": 1, "fits": False} in plan["runners_up"]
+    assert ((2, 1, 1), False) in [(axes(other), other["fits"]) for other in plan["runners_up"]]
 
 
 def test_a_shard_holds_its_share_of_the_layers_weights(project):
@@ -98,7 +98,8 @@ def test_the_dump_shows_each_stages_program_and_a_diff_names_the_layout(project)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (("hardware.count=4", "parallel.data=2"), "is 2 x 1 x 1 = 2, but the hardware's count is 4"),
+        (("hardware.count=4", "parallel.data=2"), "data 2 takes 2, but the hardware's count is 4"),
+        (("hardware.count=2", "parallel.expert=2"), "divides routed experts, and the model has none"),
         (("hardware.count=9", "parallel.pipeline=9"), "each stage needs a layer, and the model has 8"),
         (("hardware.count=2", "parallel.shard=2", "execution.stream_weights=true"), "stay on their devices"),
         (('hardware=gpus{"H100",count=12,per_node=8}',), "12 GPUs do not fill whole nodes of 8"),

@@ -60,6 +60,12 @@ static const char *all_reduce(Subgroup *world, float *x, int64_t count, void *st
     return NULL;
 }
 
+static const char *reduce_scatter(Subgroup *world, const void *x, void *out, int64_t count, Dtype dtype,
+                                  void *stream) {
+    (void)world, (void)x, (void)out, (void)count, (void)dtype, (void)stream;
+    return "the fake sums nothing";
+}
+
 static const char *exchange(const Post *posts, size_t count, void *stream) {
     (void)posts, (void)count, (void)stream;
     return NULL;
@@ -72,5 +78,6 @@ static const char *split(Subgroup *world, int subgroup, int member, Subgroup **r
 }
 
 const Transport qlc_transport = {
-    TRANSPORT_VERSION, make_id, open_world, split, close_world, all_reduce, all_gather, broadcast, exchange,
+    TRANSPORT_VERSION, make_id,    open_world,     split,     close_world,
+    all_reduce,        all_gather, reduce_scatter, broadcast, exchange,
 };

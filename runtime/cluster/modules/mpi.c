@@ -9,7 +9,9 @@
 #include <sanitizer/lsan_interface.h>
 #endif
 
-enum { EAGER_POLLS = 200, PAUSE_US = 50 };
+#include "kernels/cpu/scalar.h"
+
+enum { EAGER_POLLS = 200, PAUSE_US = 50, INBOX_FLOATS = 1 << 18 };
 static const char OUT_OF_MEMORY[] = "the system has no memory left";
 static const char TOO_LARGE[] = "MPI cannot send 2 GiB or more at once";
 
@@ -124,8 +126,48 @@ static const char *exchange(const Post *posts, size_t count, void *stream) {
     }
     return await(code, requests, (int)count);
 }
+
+static float widened(const void *x, int64_t at, Dtype dtype) {
+    const uint16_t *halves = x;
+    return dtype == DTYPE_F32    ? ((const float *)x)[at]
+           : dtype == DTYPE_BF16 ? bf16_widen(halves[at])
+                                 : f16_widen(halves[at]);
+}
+
+static void add_members(const void *parts, int members, int64_t count, Dtype dtype, void *out) {
+    for (int64_t i = 0; i < count; i++) {
+        float sum = 0;
+        for (int member = 0; member < members; member++)
+            sum += widened(parts, member * count + i, dtype);
+        if (dtype == DTYPE_F32)
+            ((float *)out)[i] = sum;
+        else
+            ((uint16_t *)out)[i] = dtype == DTYPE_BF16 ? bf16_narrow(sum) : f16_narrow(sum);
+    }
+}
+
+// MPI's own has no 16-bit floats, and promises no order.
+static const char *reduce_scatter(Subgroup *subgroup, const void *x, void *out, int64_t count, Dtype dtype,
+                                  void *stream) {
+    static float inbox[INBOX_FLOATS];
+    int members = 1;
+    const char *failure = failure_of(MPI_Comm_size(subgroup->handle, &members));
+    int64_t size = dtype_bytes(dtype), most = INBOX_FLOATS / members;
+    for (int64_t done = 0; done < count && !failure; done += most) {
+        int64_t length = count - done < most ? count - done : most;
+        Post posts[2 * members], *post = posts;
+        for (int peer = 0; peer < members; peer++) {
+            *post++ = (Post){subgroup, (char *)inbox + peer * length * size, length * size, peer, false};
+            *post++ = (Post){subgroup, (char *)x + (peer * count + done) * size, length * size, peer, true};
+        }
+        failure = exchange(posts, post - posts, stream);
+        add_members(inbox, members, length, dtype, (char *)out + done * size);
+    }
+    return failure;
+}
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
 const Transport qlc_transport = {
-    TRANSPORT_VERSION, NULL, open_world, split, close_world, all_reduce, all_gather, broadcast, exchange,
+    TRANSPORT_VERSION, NULL,       open_world,     split,     close_world,
+    all_reduce,        all_gather, reduce_scatter, broadcast, exchange,
 };

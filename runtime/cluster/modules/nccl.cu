@@ -88,6 +88,14 @@ static const char *all_gather(Subgroup *subgroup, const void *x, void *out, int6
     return failure_of(ncclAllGather(x, out, bytes, ncclUint8, subgroup->handle, (cudaStream_t)stream));
 }
 
+// A ring adds in the order of its members, and rounds to the type after each.
+static const char *reduce_scatter(Subgroup *subgroup, const void *x, void *out, int64_t count, Dtype dtype,
+                                  void *stream) {
+    ncclDataType_t type = dtype == DTYPE_BF16 ? ncclBfloat16 : dtype == DTYPE_F16 ? ncclFloat16 : ncclFloat32;
+    return failure_of(
+        ncclReduceScatter(x, out, count, type, ncclSum, subgroup->handle, (cudaStream_t)stream));
+}
+
 static const char *broadcast(Subgroup *subgroup, void *x, int64_t bytes, int root, void *stream) {
     return failure_of(ncclBroadcast(x, x, bytes, ncclUint8, root, subgroup->handle, (cudaStream_t)stream));
 }
@@ -106,5 +114,6 @@ static const char *exchange(const Post *posts, size_t count, void *stream) {
 }
 
 extern "C" __attribute__((visibility("default"))) const Transport qlc_transport = {
-    TRANSPORT_VERSION, make_id, open_world, split, close_world, all_reduce, all_gather, broadcast, exchange,
+    TRANSPORT_VERSION, make_id,    open_world,     split,     close_world,
+    all_reduce,        all_gather, reduce_scatter, broadcast, exchange,
 };
