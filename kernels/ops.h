@@ -54,7 +54,8 @@ typedef enum { CURVE_LOG_SIGMOID, CURVE_LOG_ODDS, CURVE_RELU, CURVE_TANH, CURVE_
 // Its queries line up with the last of them, so query_length <= key_length. The query at number p sees
 // key j when j <= p and, if window > 0, j > p - window. Segments cover all query rows and all key rows,
 // in order; the forward op alone may skip key rows, which must be finite, as in a cache with room to spare.
-// They are trees in depth-first order: a segment's descendants come directly after it. No length is 0.
+// They are trees in depth-first order: a segment's descendants come directly after it. Only attention
+// takes a length of 0.
 typedef struct {
     int32_t query_start, query_length, key_start, key_length;
     int32_t parent; // a row of `segments`, or -1

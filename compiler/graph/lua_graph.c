@@ -164,7 +164,7 @@ static int feed(lua_State *lua) {
     if (feed_field(input.name))
         input =
             (Field){input.name, check_dtype(lua, 3), check_count(lua, graph, 4), (int32_t)check_size(lua, 5)};
-    luaL_argcheck(lua, feed_resolve(&input), 2, "no such input");
+    luaL_argcheck(lua, feed_resolve(&graph->program, &input), 2, "no such input");
     return push_value(lua, graph, graph_input(graph, input));
 }
 

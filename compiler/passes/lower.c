@@ -43,6 +43,7 @@ static const Stage DERIVING[] = {
     PASS(remove_dropout, 0),
     PASS(fuse_gates, FUSION | UNORDERED),
     PASS(join_linears, FUSION),
+    PASS(divide_tokens, TRAINING | UNORDERED),
     PASS(list_parameters, 0),
     PASS(add_reference, UNORDERED),
     PASS(add_survey, UNORDERED),

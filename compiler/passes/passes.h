@@ -124,8 +124,8 @@ PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, 
     narrow_saved;
 PassFunction expand, unpack_weights;
 // parallel/
-PassFunction partition, add_reductions, add_exchanges, bundle_weights, shard_weights, overlap_reductions,
-    add_slots;
+PassFunction divide_tokens, partition, add_reductions, add_exchanges, bundle_weights, shard_weights,
+    overlap_reductions, add_slots;
 // memory/
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
     decode_ahead, place;

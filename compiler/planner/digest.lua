@@ -77,7 +77,7 @@ function digests.of(layout, stages, step_s)
     share_prefixes = stages[1].choices.share_prefixes or false,
     layout = layout.ranks > 1 and layouts.describe(layout) or nil,
     stage_layers = #stages > 1 and table.concat(spans, ", ") or nil,
-    micro_batch_tokens = shape.capacity.tokens, micro_batches = math.floor(shape.micro_batches + 0.5),
+    micro_batch_tokens = shape.whole_tokens, micro_batches = math.floor(shape.micro_batches + 0.5),
     head_rows = stages[#stages].choices.head_rows, mlp_rows = mlp_rows,
     host_embeddings = stages[1].choices.host_embeddings, host_optimizer = layers.host_optimizer[1] and true,
     recomputed_layers = digests.ranges(layers.recompute),

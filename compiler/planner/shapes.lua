@@ -28,7 +28,8 @@ local CHUNKINGS = {
 ---@field idle_tokens integer
 
 ---@class Shape
----@field capacity Counts
+---@field capacity Counts of one rank, as is the load
+---@field whole_tokens integer that a micro-batch may have, over all the ranks that divide it
 ---@field head_rows integer
 ---@field mlp_rows integer
 ---@field micro_batches number in a step, on average
@@ -102,10 +103,11 @@ end
 ---@param job Job
 ---@param sample SampledSteps
 ---@param replicas integer
+---@param most integer
 ---@return integer[] falling
-local function sharing_capacities(job, sample, replicas)
+local function sharing_capacities(job, sample, replicas, most)
   local capacities, longest = {}, job.lengths.longest
-  local tokens = math.min(MOST_TOKENS[job.device.backend] + longest, job.lengths.sums[#job.lengths.sums])
+  local tokens = math.min(most + longest, job.lengths.sums[#job.lengths.sums])
   local micro_batches = math.ceil(prefixes.pack(sample, { tokens = tokens }, replicas).micro_batches - 0.1)
   local least = longest + 1 -- `longest` itself has no room for more targets
   while tokens >= least and micro_batches <= #job.lengths.sums and #capacities <= MOST_CAPACITIES do
@@ -121,9 +123,10 @@ end
 ---Uneven examples seldom come that long together, so two more hold seven and nine of ten whole steps.
 ---@param job Job
 ---@param lengths Lengths
----@param replicas integer
+---@param layout Layout
 ---@return integer[] falling
-local function token_capacities(job, lengths, replicas)
+local function token_capacities(job, lengths, layout)
+  local replicas, useful = layout.replicas, MOST_TOKENS[job.device.backend] * layout.context
   local settings, sums, longest = job.recipe.settings, lengths.sums, lengths.longest
   local examples = math.ceil(#sums / replicas)
   local pinned, sample = settings.execution.micro_batch_tokens, prefixes.of(job).sample
@@ -133,18 +136,18 @@ local function token_capacities(job, lengths, replicas)
   elseif pinned then
     return { math.max(longest, math.min(pinned, sums[examples])) }
   elseif sample then
-    return sharing_capacities(job, sample, replicas)
+    return sharing_capacities(job, sample, replicas, useful)
   end
   local capacities = {}
   while examples > 1 and sums[examples] > longest and #capacities + 1 < MOST_CAPACITIES do
-    if sums[examples] <= MOST_TOKENS[job.device.backend] then
+    if sums[examples] <= useful then
       capacities[#capacities + 1] = sums[examples]
     end
     examples = (examples + 1) // 2
   end
   capacities[#capacities + 1] = longest
   local own_examples, train = math.ceil(#sums / replicas), job.data.train
-  local most = math.min(sums[own_examples] - 1, MOST_TOKENS[job.device.backend])
+  local most = math.min(sums[own_examples] - 1, useful)
   for _, weight in ipairs { table.unpack(step_weights(job, own_examples), #FIFTHS - 1) } do
     local tokens = math.ceil(math.ceil(weight) * train.tokens / train.examples)
     capacities[#capacities + 1] = tokens > longest and tokens <= most and tokens or nil
@@ -178,7 +181,7 @@ local function unchunked(job, tokens, keys_per_query, replicas)
       tokens = tokens, targets = tokens, examples = most_examples,
       segments = math.min(tokens, segments * most_examples),
     },
-    head_rows = tokens, mlp_rows = tokens,
+    whole_tokens = tokens, head_rows = tokens, mlp_rows = tokens,
     micro_batches = micro_batches,
     step_tokens = step_examples * (length + (train.prompt_tokens or 0) / train.examples),
     load = {
@@ -212,6 +215,17 @@ local function share_prefixes(job, sample, shape, replicas)
   shape.step_tokens, shape.saved_share = packed.path_tokens, prefixes.saved_share(packed)
 end
 
+---Leaves the shape a rank's part of each micro-batch. runtime/batch/dividing.c says why that is room enough.
+---@param shape Shape it is changed
+---@param parts integer
+---@param shares_prefixes boolean
+local function divide(shape, parts, shares_prefixes)
+  local capacity, load = shape.capacity, shape.load
+  capacity.tokens, capacity.segments = math.ceil(capacity.tokens / parts), capacity.segments + 1
+  capacity.targets = shares_prefixes and capacity.targets or capacity.tokens + capacity.segments
+  load.tokens, load.targets = math.ceil(load.tokens / parts), math.ceil(load.targets / parts)
+end
+
 ---Equal chunks of at most `rows`, unless that makes so many that the plan itself would be large.
 ---@param tokens integer
 ---@param rows? integer
@@ -227,17 +241,21 @@ function shapes.list(job, layout)
   local replicas = layout.replicas
   job.lengths = job.lengths or measure(job)
   local pins, sample, list, seen = job.recipe.settings.execution, prefixes.of(job).sample, {}, {}
-  for _, tokens in ipairs(token_capacities(job, job.lengths, replicas)) do
+  for _, tokens in ipairs(token_capacities(job, job.lengths, layout)) do
     for _, chunking in ipairs(CHUNKINGS[job.device.backend]) do
       local shape = unchunked(job, tokens, job.lengths.keys_per_query, replicas)
       if sample then
         share_prefixes(job, sample, shape, replicas)
       end
+      if layout.context > 1 then
+        divide(shape, layout.context, prefixes.of(job).on)
+      end
+      local rows = shape.capacity.tokens
       shape.head_rows = chunk_rows(shape.capacity.targets, pins.head_rows or chunking.head)
       -- Every chunk dequantizes the MLP's weights again, so the search stops at eight of them.
-      local mlp_rows = chunking.mlp and math.max(chunking.mlp, math.ceil(tokens / 8))
-      shape.mlp_rows = chunk_rows(tokens, pins.mlp_rows or mlp_rows)
-      local key = ("%d %d %d"):format(tokens, shape.head_rows, shape.mlp_rows)
+      local mlp_rows = chunking.mlp and math.max(chunking.mlp, math.ceil(rows / 8))
+      shape.mlp_rows = chunk_rows(rows, pins.mlp_rows or mlp_rows)
+      local key = ("%d %d %d"):format(rows, shape.head_rows, shape.mlp_rows)
       if not seen[key] then
         list[#list + 1], seen[key] = shape, true
       end

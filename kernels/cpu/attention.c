@@ -32,13 +32,16 @@ static bool parent_is_sound(const Tensor *segments, int64_t index, int64_t paren
     return open == parent;
 }
 
-bool segments_are_sound(const Tensor *segments, int64_t query_rows, int64_t key_rows, bool may_skip_keys) {
+bool segments_are_sound(const Tensor *segments, int64_t query_rows, int64_t key_rows, Leeway leeway) {
+    bool may_skip_keys = leeway & SKIPPED_KEYS;
+    int32_t least_queries = leeway & NO_QUERIES ? 0 : 1;
     int64_t queries = 0, keys = 0;
     for (int64_t index = 0; index < segments->rows; index++) {
         Segment segment = segment_numbered(segments, index);
         keys = may_skip_keys ? larger(keys, segment.key_start) : keys;
-        if (segment.query_start != queries || segment.key_start != keys || segment.query_length < 1 ||
-            segment.query_length > segment.key_length || !parent_is_sound(segments, index, segment.parent))
+        if (segment.query_start != queries || segment.key_start != keys ||
+            segment.query_length < least_queries || segment.query_length > segment.key_length ||
+            !parent_is_sound(segments, index, segment.parent))
             return false;
         queries += segment.query_length;
         keys += segment.key_length;

@@ -70,7 +70,7 @@ static bool fits_cache(const Tensor *segments, int64_t rows, int64_t slots, int6
         if (segment.parent >= 0 || segment.key_start / slot_rows >= slots)
             return false;
     }
-    return segments_are_sound(segments, rows, INT32_MAX, true);
+    return segments_are_sound(segments, rows, INT32_MAX, SKIPPED_KEYS);
 }
 
 static bool has_sound_data(Op op, const Arguments *args) {
@@ -85,8 +85,9 @@ static bool has_sound_data(Op op, const Arguments *args) {
     if (op == OP_delta_rule && args->delta_rule.cache.columns)
         return fits_cache(segments, rows, args->delta_rule.cache.rows, args->delta_rule.slot_rows);
     int keys = op_operand_named(op, "k");
-    return segments_are_sound(segments, rows, keys < 0 ? rows : args->operands[keys].rows,
-                              op == OP_attention);
+    return keys < 0 ? segments_are_sound(segments, rows, rows, NO_LEEWAY)
+                    : segments_are_sound(segments, rows, args->operands[keys].rows,
+                                         NO_QUERIES | (op == OP_attention ? SKIPPED_KEYS : NO_LEEWAY));
 }
 
 static const char *run_kernel(Op op, const Arguments *args) {

@@ -1,5 +1,6 @@
-// Ops with one factor or one sum for each column, and the row norms that DoRA turns into such factors.
+// Ops that scale, sum or move whole columns, and the row norms that DoRA turns into their factors.
 #include <math.h>
+#include <string.h>
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/span.h"
@@ -39,6 +40,27 @@ void cpu_sum_columns(const sum_columns_args *args) {
 #pragma omp parallel for if (worth_threads(&args->x))
     for (int64_t first = 0; first < args->x.columns; first += SUMMED_COLUMNS)
         sum_some_columns(args, first, smaller(SUMMED_COLUMNS, args->x.columns - first));
+}
+
+static void move_columns(const Tensor *whole, const Tensor *blocks, bool dealing) {
+    int64_t size = dtype_bytes(whole->dtype);
+#pragma omp parallel for schedule(static) if (worth_threads(blocks))
+    for (int64_t row = 0; row < blocks->rows; row++) {
+        int64_t first = smaller(row / whole->rows * blocks->columns, whole->columns);
+        int64_t bytes = smaller(blocks->columns, whole->columns - first) * size;
+        char *block = element_at(blocks, row, 0), *place = element_at(whole, row % whole->rows, first);
+        memcpy(dealing ? block : place, dealing ? place : block, bytes);
+        if (dealing)
+            memset(block + bytes, 0, blocks->columns * size - bytes);
+    }
+}
+
+void cpu_deal_columns(const deal_columns_args *args) {
+    move_columns(&args->x, &args->out, true);
+}
+
+void cpu_collect_columns(const collect_columns_args *args) {
+    move_columns(&args->out, &args->x, false);
 }
 
 void cpu_row_norms(const row_norms_args *args) {

@@ -11,7 +11,10 @@
 #undef OP
 #undef RUNTIME_OP
 
+// What attention allows its segments: keys that none of them has, and a segment with no queries.
+typedef enum { NO_LEEWAY = 0, SKIPPED_KEYS = 1, NO_QUERIES = 2 } Leeway;
+
 // Segments are data, which op_check does not see. Kernels that read them may run only if this holds.
-bool segments_are_sound(const Tensor *segments, int64_t query_rows, int64_t key_rows, bool may_skip_keys);
+bool segments_are_sound(const Tensor *segments, int64_t query_rows, int64_t key_rows, Leeway leeway);
 
 #endif

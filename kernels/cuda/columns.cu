@@ -1,4 +1,4 @@
-// Ops with one factor or one sum for each column, and the row norms that DoRA turns into such factors.
+// Ops that scale, sum or move whole columns, and the row norms that DoRA turns into their factors.
 #include "kernels/cuda/grid.cuh"
 
 const char *cuda_scale_columns(const scale_columns_args &op, const Launch &launch) {
@@ -12,6 +12,28 @@ const char *cuda_scale_columns(const scale_columns_args &op, const Launch &launc
         }
         out.store(row, column, floats_of([&](int i) { return values[i] * ratios[i]; }));
     });
+}
+
+template <class T>
+static const char *move_columns(Tensor whole_tensor, Tensor blocks_tensor, bool dealing,
+                                const Launch &launch) {
+    View<T> whole = view<T>(whole_tensor), blocks = view<T>(blocks_tensor);
+    return for_each_pack(launch, blocks_tensor, [=] __device__(int64_t row, int64_t column) {
+        int64_t first = row / whole.rows * blocks.columns;
+        View<T> own = whole.slice(first, min(blocks.columns, whole.columns - first));
+        if (dealing)
+            blocks.store(row, column, own.load(row % whole.rows, column).widened());
+        else
+            own.store(row % whole.rows, column, blocks.load(row, column).widened());
+    });
+}
+
+const char *cuda_deal_columns(const deal_columns_args &op, const Launch &launch) {
+    return FOR_FLOAT_TYPE(op.x.dtype, move_columns, op.x, op.out, true, launch);
+}
+
+const char *cuda_collect_columns(const collect_columns_args &op, const Launch &launch) {
+    return FOR_FLOAT_TYPE(op.x.dtype, move_columns, op.out, op.x, false, launch);
 }
 
 // A block takes this many packs of every row, and so reads whole 32-byte sectors.

@@ -5,6 +5,7 @@ const char *check_gather_rows(const gather_rows_args *args) {
     REQUIRE(is_float(args->table) && is_float(args->out), "table and out must be float");
     REQUIRE(args->table.columns == args->out.columns, "table and out must be equally wide");
     REQUIRE(is(args->indices, DTYPE_I32, args->out.rows, 1), "indices must be i32 [out's rows, 1]");
+    REQUIRE(absent_or_alike(args->inverse, args->indices), "inverse must have the shape and type of indices");
     return NULL;
 }
 
@@ -43,6 +44,22 @@ const char *check_scale_columns(const scale_columns_args *args) {
 const char *check_sum_columns(const sum_columns_args *args) {
     REQUIRE(absent_or_alike(args->weights, args->x), "weights must have x's shape and type");
     return by_columns(args->x, args->total, args->divisors);
+}
+
+static const char *dealt(Tensor whole, Tensor parts, int64_t blocks) {
+    REQUIRE(is_float(whole) && whole.dtype == parts.dtype, "x and out must have one float type");
+    REQUIRE(blocks >= 1 && parts.rows % blocks == 0 && parts.rows / blocks == whole.rows,
+            "each block must have the rows of the whole");
+    REQUIRE((whole.columns - 1) / blocks < parts.columns, "the blocks must have room for every column");
+    return NULL;
+}
+
+const char *check_deal_columns(const deal_columns_args *args) {
+    return dealt(args->x, args->out, args->blocks);
+}
+
+const char *check_collect_columns(const collect_columns_args *args) {
+    return dealt(args->out, args->x, args->blocks);
 }
 
 const char *check_row_norms(const row_norms_args *args) {

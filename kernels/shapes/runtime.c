@@ -61,6 +61,16 @@ const char *check_reduce_scatter(const reduce_scatter_args *args) {
     return NULL;
 }
 
+const char *check_all_sum(const all_sum_args *args) {
+    REQUIRE(args->x.dtype == DTYPE_F32 && alike(args->x, args->out), "x and out must be f32, of one shape");
+    return NULL;
+}
+
+const char *check_all_to_all(const all_to_all_args *args) {
+    REQUIRE(alike(args->x, args->out), "x and out must have one type and shape");
+    return NULL;
+}
+
 const char *check_share(const share_args *args) {
     REQUIRE(args->x.dtype == args->out.dtype && args->out.rows == 1, "out must be one row of x's type");
     return NULL;

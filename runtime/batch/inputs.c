@@ -2,19 +2,23 @@
 
 #include <string.h>
 
-static void add_input(Inputs *inputs, const Program *program, Field feed) {
-    if (inputs_find(inputs, feed.name))
-        return;
-    void *values = allocate(feed_rows(program, feed), (size_t)feed.columns * dtype_bytes(feed.dtype));
-    LIST_PUSH(inputs->feeds, (FieldValues){feed, values});
+void *inputs_add(Inputs *inputs, Field feed, int64_t rows) {
+    if (!inputs_find(inputs, feed.name))
+        LIST_PUSH(inputs->feeds, (FieldValues){feed, allocate(rows, field_bytes(feed, 1))});
+    return inputs_find(inputs, feed.name)->values;
 }
 
-void inputs_allocate(Inputs *inputs, const Program *program) {
+static void add_input(Inputs *inputs, const Program *program, Field feed, int32_t parts) {
+    bool is_divided = feed.count == COUNT_TOKENS || feed.count == COUNT_TARGETS;
+    inputs_add(inputs, feed, feed_rows(program, feed) * (is_divided ? parts : 1));
+}
+
+void inputs_allocate(Inputs *inputs, const Program *program, int32_t parts) {
     for (Feed feed = 0; feed < FEED_KINDS; feed++)
-        add_input(inputs, program, FEEDS[feed]);
+        add_input(inputs, program, FEEDS[feed], parts);
     FOR_EACH (instruction, program->instructions)
         if (instruction->op == OP_feed)
-            add_input(inputs, program, feed_of(program, &instruction->feed));
+            add_input(inputs, program, feed_of(program, &instruction->feed), parts);
 }
 
 void inputs_free(Inputs *inputs) {

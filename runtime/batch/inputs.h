@@ -5,7 +5,9 @@
 #include "runtime/exec/interpreter.h"
 #include "runtime/format/example.h"
 
-void inputs_allocate(Inputs *inputs, const Program *program); // zeroed
+// Zeroed, with room for a micro-batch that so many ranks are to divide.
+void inputs_allocate(Inputs *inputs, const Program *program, int32_t parts);
+void *inputs_add(Inputs *inputs, Field feed, int64_t rows); // its values, whether or not it is new
 void inputs_free(Inputs *inputs);
 
 static inline void *inputs_of(const Inputs *inputs, Feed fact) {

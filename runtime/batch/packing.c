@@ -19,7 +19,7 @@ static bool is_depth_first(ExampleSize size) {
 static bool check_example(const Packer *packer, ExampleSize size, Error *error) {
     if (packer->attends && !is_depth_first(size))
         return FAIL(error, "an example's segments are not in depth-first order, as attention needs them");
-    return bin_has_room((Bin){0}, placement_load(&(Placement){.size = size}), packer->program->capacity) ||
+    return bin_has_room((Bin){0}, placement_load(&(Placement){.size = size}), packer->capacity) ||
            FAIL(error, "an example is longer than the plan's micro-batch");
 }
 
@@ -52,7 +52,9 @@ static bool select_micro_batch(void *context, int64_t micro_batch, Error *error)
     if (packer->sorting)
         inputs_sort_targets(inputs, packer->sorting);
     inputs->keys_per_query /= (double)MAX(inputs->counts[COUNT_TOKENS], 1);
-    return true;
+    divider_divide(&packer->divider, inputs);
+    return inputs->counts[COUNT_TARGETS] <= packer->program->capacity[COUNT_TARGETS] ||
+           FAIL(error, "a rank has more targets than the plan has room for");
 }
 
 static int64_t tokens_in_group(const Packer *packer, int32_t group) {
@@ -84,7 +86,7 @@ static void write_totals(Packer *packer) {
 static void share_out(Packer *packer) {
     Dealer *dealer = &packer->dealer;
     write_totals(packer);
-    dealer_deal(dealer, packer->program->capacity, packer->share.replicas);
+    dealer_deal(dealer, packer->capacity, packer->share.replicas);
     packer->batch.micro_batches = dealer->micro_batches;
     const Placement *all = dealer->placements.items;
     size_t next = 0, count = dealer->placements.count;
@@ -201,13 +203,15 @@ bool packer_prepare_first_meeting(Packer *packer, int64_t batch, Error *error) {
 void packer_init(Packer *packer, const Program *program, Share share) {
     *packer = (Packer){.program = program, .share = share, .epoch = -1};
     packer->batch = (Batch){0, &packer->inputs, select_micro_batch, packer};
-    inputs_allocate(&packer->inputs, program);
+    packer->divider = (Divider){.part = share.part, .parts = share.parts};
+    dividing_capacity(program, share.parts, false, packer->capacity);
+    inputs_allocate(&packer->inputs, program, share.parts);
     FOR_EACH (instruction, program->instructions)
         packer->attends |= op_operand_named(instruction->op, "segments") >= 0;
 }
 
 static void allocate_for_sharing(Packer *packer) {
-    const int64_t *capacity = packer->program->capacity;
+    const int64_t *capacity = packer->capacity;
     int64_t longest = 0, all = 0;
     for (Split split = 0; split < SPLIT_COUNT; split++)
         for (size_t i = 0; i < tokens_count(packer->tokens, split); i++) {
@@ -225,6 +229,9 @@ bool packer_open(Packer *packer, Tokens *tokens, const Settings *settings, const
     packer_init(packer, program, share);
     packer->tokens = tokens;
     packer->settings = settings;
+    dividing_capacity(program, share.parts, settings->share_prefixes, packer->capacity);
+    if (!divider_open(&packer->divider, &packer->inputs, program, error))
+        return false;
     packer->order = allocate(examples, sizeof *packer->order);
     begin_batch(packer, NULL,
                 MAX(MIN(examples, (size_t)settings->global_batch), tokens_count(tokens, SPLIT_EVAL)));
@@ -244,5 +251,6 @@ void packer_close(Packer *packer) {
     free(packer->roots);
     free(packer->sorting);
     dealer_free(&packer->dealer);
+    divider_free(&packer->divider);
     *packer = (Packer){0};
 }

@@ -5,19 +5,23 @@
 #define QLC_BATCH_PACKING_H
 
 #include "runtime/batch/dealing.h"
-#include "runtime/batch/inputs.h"
+#include "runtime/batch/dividing.h"
 #include "runtime/format/settings.h"
 #include "runtime/format/tokens.h"
 
 typedef struct {
     int32_t replica, replicas;
+    int32_t part, parts; // of the replica's tokens; only packer_open takes more than one
 } Share;
+
+#define ALONE ((Share){0, 1, 0, 1})
 
 typedef struct {
     Tokens *tokens;
     const Settings *settings;
     const Program *program;
     Share share;
+    int64_t capacity[PACKING_COUNTS]; // of a whole micro-batch
     bool attends;
     uint32_t *order; // of the training examples in `epoch`
     int64_t epoch;
@@ -26,6 +30,7 @@ typedef struct {
     Split split;
     uint64_t step_key;
     Dealer dealer;
+    Divider divider;
     LIST(size_t) starts; // the first placement of each of this replica's micro-batches, and then their end
     int32_t *roots; // of a step's examples, if they share prefixes; the next is then for inputs_sort_targets
     int32_t *sorting;

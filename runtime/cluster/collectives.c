@@ -26,6 +26,19 @@ static int64_t share_of(const Cluster *cluster, const char *group, Tensor whole)
     return whole.rows * whole.columns / layout_group(cluster->layout, group)->size;
 }
 
+// It leaves the posts of sends and receives waiting for their own exchange.
+static const char *all_to_all(const Cluster *cluster, const all_to_all_args *op, void *stream) {
+    int32_t members = layout_group(cluster->layout, op->group)->size;
+    int64_t bytes = tensor_bytes(op->x) / members;
+    Subgroup *subgroup = subgroup_of(cluster, op->group);
+    Post posts[2 * members], *next = posts;
+    for (int peer = 0; bytes && peer < members; peer++) {
+        *next++ = (Post){subgroup, (char *)op->out.data + peer * bytes, bytes, peer, false};
+        *next++ = (Post){subgroup, (char *)op->x.data + peer * bytes, bytes, peer, true};
+    }
+    return cluster->transport->exchange(posts, next - posts, stream);
+}
+
 static const char *communicate(Cluster *cluster, Op op, const Arguments *args, void *stream) {
     const Transport *transport = cluster->transport;
     Tensor x = args->operands[0], out = args->operands[1];
@@ -42,6 +55,8 @@ static const char *communicate(Cluster *cluster, Op op, const Arguments *args, v
         return transport->reduce_scatter(subgroup_of(cluster, group), x.data, out.data,
                                          share_of(cluster, group, x), x.dtype, stream);
     }
+    if (op == OP_all_to_all)
+        return all_to_all(cluster, &args->all_to_all, stream);
     size_t count = cluster->posts.count;
     cluster->posts.count = 0;
     return transport->exchange(cluster->posts.items, count, stream);
@@ -122,13 +137,24 @@ static bool connect_peers(Cluster *cluster, const Program *program, const char *
            cluster_complete(cluster, NULL, error);
 }
 
+static bool connect_all(Cluster *cluster, const Group *group, Error *error) {
+    Tensor x = {cluster->mailbox, group->size, 1, 1, DTYPE_U8}, out = x;
+    out.data = cluster->mailbox + group->size;
+    return !subgroup_of(cluster, group->name) ||
+           (collectives_issue(cluster, STREAM_COLLECTIVE, OP_all_to_all,
+                              &(Arguments){.all_to_all = {x, out, group->name}}, error) &&
+            cluster_complete(cluster, NULL, error));
+}
+
 bool collectives_connect(Cluster *cluster, const Plan *plan, Error *error) {
     const Program *program = &plan->programs.items[plan->layout.ranks.items[cluster->rank].program];
     FOR_EACH (group, plan->layout.groups) {
         bool ring = is_used(plan, group, OP_all_reduce) || is_used(plan, group, OP_all_gather) ||
-                    is_used(plan, group, OP_reduce_scatter);
+                    is_used(plan, group, OP_reduce_scatter) || is_used(plan, group, OP_all_sum);
+        bool all = is_used(plan, group, OP_all_to_all);
         bool peers = is_used(plan, group, OP_send) || is_used(plan, group, OP_receive);
-        if (((ring || peers) && !open_group(cluster, group, error)) ||
+        if (((ring || all || peers) && !open_group(cluster, group, error)) ||
+            (all && !connect_all(cluster, group, error)) ||
             (ring && !connect_ring(cluster, subgroup_of(cluster, group->name), error)) ||
             (peers && !connect_peers(cluster, program, group->name, error)))
             return FAIL_AT(error, "connecting the group %s", group->name);

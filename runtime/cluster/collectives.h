@@ -12,7 +12,7 @@ bool collectives_connect(Cluster *cluster, const Plan *plan, Error *error);
 // This rank's place in its subgroup of that group.
 int32_t collectives_member(const Cluster *cluster, const char *group);
 
-// all_reduce, all_gather, reduce_scatter, send, receive or exchange.
+// all_reduce, all_gather, reduce_scatter, all_to_all, send, receive or exchange.
 bool collectives_issue(Cluster *cluster, Stream stream, Op op, const Arguments *args, Error *error);
 
 #endif

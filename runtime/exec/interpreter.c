@@ -121,6 +121,12 @@ static bool issue(Execution *execution, const Instruction *instruction, const Ar
             execution->current + 1 < execution->batch->micro_batches)
             return true;
         return collectives_issue(interpreter->cluster, stream, OP_all_reduce, args, error);
+    case OP_all_sum: {
+        Arguments sum = {.all_reduce = {.x = args->all_sum.out, .group = args->all_sum.group}};
+        return copy_bytes(machine, stream, args->all_sum.out, args->all_sum.x.data, error) &&
+               collectives_issue(interpreter->cluster, stream, OP_all_reduce, &sum, error);
+    }
+    case OP_all_to_all:
     case OP_all_gather:
     case OP_reduce_scatter:
     case OP_send:

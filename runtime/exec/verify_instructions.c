@@ -36,7 +36,7 @@ static bool check_operands(const Program *program, const Instruction *instructio
 
 static const char *check_feed(const Program *program, const feed_fields *feed) {
     Field asked = feed_of(program, feed), given = asked;
-    if (!feed_resolve(&given))
+    if (!feed_resolve(program, &given))
         return "this version has no such input";
     bool fits = fields_match(asked, given) && feed->out.rows == feed_rows(program, given);
     return fits ? NULL : "out does not have the input's shape";

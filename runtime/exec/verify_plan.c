@@ -19,6 +19,8 @@ static const char *check_sizes(const Instruction *instruction, const Group *grou
     case OP_reduce_scatter:
     case OP_share:
         return is_share_of(out, x, group) ? NULL : UNEQUAL;
+    case OP_all_to_all:
+        return x.rows % group->size == 0 ? NULL : UNEQUAL;
     case OP_send:
         return instruction->send.peer < group->size ? NULL : "its group has no such peer";
     case OP_receive:

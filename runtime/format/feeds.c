@@ -18,8 +18,24 @@ const Field FEEDS[FEED_KINDS] = {
     [FEED_STEP_TARGETS] = {"step_targets", DTYPE_F32, COUNT_FIXED, 1},
     [FEED_STEP_EXAMPLES] = {"step_examples", DTYPE_F32, COUNT_FIXED, 1},
     [FEED_EXAMPLE_IDS] = {"example_ids", DTYPE_I32, COUNT_EXAMPLES, 1},
+    [FEED_LEADS] = {"leads", DTYPE_F32, COUNT_FIXED, 1},
     [FEED_SCHEDULE] = {"schedule", DTYPE_F32, COUNT_FIXED, 3},
 };
+
+const CountInfo COUNT_OWN_SEGMENTS = {"own_segments", COUNT_SEGMENTS, SEGMENT_PIECES};
+
+CountInfo count_whole_tokens(int32_t parts) {
+    return (CountInfo){"whole_tokens", COUNT_TOKENS, parts};
+}
+
+Field feed_row_order(const Program *program) {
+    return (Field){"row_order", DTYPE_I32, program_count_named(program, count_whole_tokens(1).name), 2};
+}
+
+Field feed_own_segments(const Program *program) {
+    const char *name = COUNT_OWN_SEGMENTS.name;
+    return (Field){name, DTYPE_I32, program_count_named(program, name), SEGMENT_COLUMNS};
+}
 
 bool field_is_storable(Field field) {
     return (field.dtype == DTYPE_F32 || field.dtype == DTYPE_I32) &&
@@ -52,7 +68,13 @@ const char *feed_field(const char *name) {
     return after(FIELD_PREFIX, name);
 }
 
-bool feed_resolve(Field *feed) {
+bool feed_resolve(const Program *program, Field *feed) {
+    const Field divided[] = {feed_row_order(program), feed_own_segments(program)};
+    for (size_t i = 0; i < COUNT_OF(divided); i++)
+        if (divided[i].count >= 0 && strcmp(divided[i].name, feed->name) == 0) {
+            *feed = divided[i];
+            return true;
+        }
     Feed fact = feed_named(feed->name);
     if (fact < FEED_KINDS)
         *feed = FEEDS[fact];

@@ -21,6 +21,7 @@ typedef enum {
     FEED_STEP_TARGETS,    // over all micro-batches of the step
     FEED_STEP_EXAMPLES,   // likewise
     FEED_EXAMPLE_IDS,     // numbered through the training split and then the evaluation split
+    FEED_LEADS,           // 1 on the first of the ranks that divide the tokens, and 0 on the others
     // A row for each of the program's lr_factors, so list those before asking for it. Row g is adamw's
     // `schedule` for optimizer group g: the step's rate times lr_factors[g], then the two bias corrections.
     FEED_SCHEDULE,
@@ -50,6 +51,21 @@ enum { MAX_FIELD_COLUMNS = 1 << 16 };
 
 extern const Field FEEDS[FEED_KINDS];
 
+// A program whose ranks divide each micro-batch's tokens declares two counts, and each has a feed.
+enum { SEGMENT_PIECES = 3 };
+extern const CountInfo COUNT_OWN_SEGMENTS;
+CountInfo count_whole_tokens(int32_t parts);
+
+// Between the rows of the whole micro-batch and those of its parts, laid end to end.
+typedef struct {
+    int32_t place;  // of this row of the whole
+    int32_t source; // of this row of the parts
+} RowOrder;
+
+// Their count is negative in any other program.
+Field feed_row_order(const Program *program);
+Field feed_own_segments(const Program *program); // for the rank's own queries, and the keys of the whole
+
 // Examples can hold f32 and i32 values, with a row for each example, token or target.
 bool field_is_storable(Field field);
 bool fields_match(Field a, Field b); // in shape, whatever their names
@@ -60,7 +76,7 @@ const char *feed_field(const char *name);                 // NULL unless it is a
 
 // Gives a fact or a total the shape that goes with its name; a field keeps its own. False if it is none of
 // these.
-bool feed_resolve(Field *feed);
+bool feed_resolve(const Program *program, Field *feed);
 int64_t feed_rows(const Program *program, Field feed);                 // at the program's capacity
 Field feed_of(const Program *program, const feed_fields *instruction); // as it asks for it
 

@@ -2,7 +2,7 @@
 
 bool decoder_open(Decoder *decoder, Session *session, Error *error) {
     decoder->session = session;
-    packer_init(&decoder->packer, session->program, (Share){0, 1});
+    packer_init(&decoder->packer, session->program, ALONE);
     return session_tensor(session, LOGITS_BINDING, &decoder->device_logits, error);
 }
 

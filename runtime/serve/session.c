@@ -46,7 +46,7 @@ bool session_run(Session *session, Trigger when, const char *tokens_path, Range 
     const Settings settings = {.global_batch = 1};
     Tokens *tokens = tokens_open(tokens_path, error);
     Packer packer = {0};
-    bool ok = tokens && packer_open(&packer, tokens, &settings, session->program, (Share){0, 1}, error);
+    bool ok = tokens && packer_open(&packer, tokens, &settings, session->program, ALONE, error);
     ok = ok && packer_prepare_part(&packer, part, error) &&
          interpreter_trigger(&session->interpreter, when, &packer.batch, metrics, error);
     packer_close(&packer);

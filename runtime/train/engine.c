@@ -29,7 +29,8 @@ ExitStatus engine_start(Engine *engine, const Job *job, bool rehearsing, Error *
     const Program *program = job->program;
     const Layout *layout = &job->plan.layout;
     Cluster *cluster = &engine->cluster;
-    Share share = {layout->ranks.items[job->rank].replica, layout->replicas};
+    const Rank *rank = &layout->ranks.items[job->rank];
+    Share share = {rank->replica, layout->replicas, rank->part, layout->parts};
     if (!open_machine(engine, job, error) ||
         !cluster_all(cluster,
                      packer_open(&engine->packer, job->tokens, &job->settings, program, share, error), error))

@@ -175,7 +175,7 @@ static void step_cases(void) {
     Tensor logits = dense(DTYPE_BF16, 2048, VOCABULARY);
     RUN(logprob, "2048 rows, slope in place", logits, dense(DTYPE_I32, 2048, 1), dense(DTYPE_F32, 2048, 1),
         .slope = logits);
-    RUN(gather_rows, "", wide(TOKENS, HIDDEN), dense(DTYPE_I32, TOKENS, 1), wide(TOKENS, HIDDEN), 0);
+    RUN(gather_rows, "", wide(TOKENS, HIDDEN), dense(DTYPE_I32, TOKENS, 1), .out = wide(TOKENS, HIDDEN));
     RUN(scatter_rows, "", wide(TOKENS, HIDDEN), dense(DTYPE_I32, TOKENS, 1), wide(TOKENS, HIDDEN));
     RUN(scale_rows, "", wide(TOKENS, HIDDEN), dense(DTYPE_F32, TOKENS, 1), wide(TOKENS, HIDDEN));
     RUN(sum_squares, "", dense(DTYPE_F32, 1, PARAMETERS), .total = dense(DTYPE_F32, 1, 1));

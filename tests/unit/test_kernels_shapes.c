@@ -77,7 +77,8 @@ static const char FREE_ROWS[] = " gather_rows.table scatter_rows.out group_sum.o
                                 "combine.x grouped_outer.wide ";
 static const char FREE_COLUMNS[] = " row_norms.x convolution.weight convolution_backward.weight "
                                    "route.choices route_backward.choices combine.places ";
-static const char FREE_SHAPES[] = " fill.out random.out pad.x pad.out sum.x sum_squares.x unscale.x "
+static const char FREE_SHAPES[] = " deal_columns.x deal_columns.out collect_columns.x collect_columns.out "
+                                  " fill.out random.out pad.x pad.out sum.x sum_squares.x unscale.x "
                                   "expert_gate.weights grouped_outer.narrow ";
 
 static void resize(Op op, Arguments args, int index) {

@@ -99,7 +99,7 @@ static const Program *program_of(const int64_t capacity[PACKING_COUNTS]) {
 
 static Packer *open_packer(Packer *packer, Tokens *tokens, const int64_t capacity[PACKING_COUNTS]) {
     Error error;
-    CHECK_THAT(packer_open(packer, tokens, &SETTINGS, program_of(capacity), (Share){0, 1}, &error), "%s",
+    CHECK_THAT(packer_open(packer, tokens, &SETTINGS, program_of(capacity), ALONE, &error), "%s",
                error.message);
     return packer;
 }
@@ -191,10 +191,10 @@ TEST(a_tree_of_three_levels_and_its_fields_pack_alike_from_a_file_and_from_memor
     Tokens *tokens = tokens_of(examples, 2);
     Packer packer;
     Error error;
-    CHECK(packer_open(&packer, tokens, &SETTINGS, &program, (Share){0, 1}, &error));
+    CHECK(packer_open(&packer, tokens, &SETTINGS, &program, ALONE, &error));
     CHECK(packer_prepare_step(&packer, 1, &(Error){0}));
     check_two_trees(&packer);
-    packer_init(&packer, &program, (Share){0, 1});
+    packer_init(&packer, &program, ALONE);
     CHECK(packer_prepare_list(&packer, examples, 2, &error));
     check_two_trees(&packer);
     tokens_close(tokens);
@@ -207,7 +207,7 @@ TEST(a_tree_that_is_not_depth_first_is_refused_for_attention) {
     Tokens *tokens = tokens_of(&TREE_EXAMPLE, 1);
     Packer packer;
     Error error;
-    CHECK(!packer_open(&packer, tokens, &SETTINGS, &program, (Share){0, 1}, &error));
+    CHECK(!packer_open(&packer, tokens, &SETTINGS, &program, ALONE, &error));
     CHECK_CONTAINS(error.message, "not in depth-first order");
     CHECK(!packer_prepare_list(&packer, &TREE_EXAMPLE, 1, &error));
     packer_close(&packer);
@@ -222,7 +222,7 @@ TEST(a_field_that_is_absent_or_shaped_otherwise_is_refused) {
         Program program = program_that_reads(&READ[i], 1);
         Packer packer;
         Error error;
-        packer_init(&packer, &program, (Share){0, 1});
+        packer_init(&packer, &program, ALONE);
         CHECK(packer_prepare_list(&packer, &TREE_EXAMPLE, 1, &error));
         CHECK(!packer.batch.select(packer.batch.context, 0, &error));
         CHECK_CONTAINS(error.message, feed_field(READ[i].name));
@@ -237,7 +237,7 @@ TEST(examples_with_a_past_keep_the_order_of_the_cache_and_predict_one_token) {
         {&(ExampleSegment){NO_PARENT, 2, 0}, 1, (int32_t[]){8, 9}, .past = &(Past){20, 1, 6}},
     };
     Packer *packer = &(Packer){0};
-    packer_init(packer, program_of(ROOMY), (Share){0, 1});
+    packer_init(packer, program_of(ROOMY), ALONE);
     CHECK(packer_prepare_list(packer, examples, 2, &(Error){0}));
     select_micro_batch(packer, 0);
     CHECK(memcmp(packer->inputs.counts, (int64_t[]){0, 3, 2, 2, 2}, sizeof packer->inputs.counts) == 0);
@@ -258,7 +258,7 @@ TEST(each_optimizer_group_has_a_row_of_the_schedule) {
     LIST_PUSH(program.lr_factors, 16);
     Tokens *tokens = tokens_of(&TREE_EXAMPLE, 1);
     Packer packer;
-    CHECK(packer_open(&packer, tokens, &settings, &program, (Share){0, 1}, &(Error){0}));
+    CHECK(packer_open(&packer, tokens, &settings, &program, ALONE, &(Error){0}));
     CHECK(packer_prepare_step(&packer, 2, &(Error){0}));
     CHECK_NAMED(&packer, "schedule", float, 0.25f, 0.75f, 0.4375f, 4, 0.75f, 0.4375f);
     packer_close(&packer);
@@ -321,7 +321,7 @@ TEST(an_example_beyond_the_capacity_is_refused) {
     for (size_t i = 0; i < COUNT_OF(SMALL); i++) {
         Packer packer;
         Error error;
-        CHECK(!packer_open(&packer, tokens, &SETTINGS, program_of(SMALL[i]), (Share){0, 1}, &error));
+        CHECK(!packer_open(&packer, tokens, &SETTINGS, program_of(SMALL[i]), ALONE, &error));
         CHECK_CONTAINS(error.message, "longer than the plan's micro-batch");
         packer_close(&packer);
     }
@@ -352,7 +352,7 @@ TEST(replicas_share_a_step_evenly_and_run_equally_many_micro_batches) {
         int64_t least = INT64_MAX, most = 0, micro_batches = 0;
         for (int32_t replica = 0; replica < REPLICAS; replica++) {
             Packer packer;
-            CHECK(packer_open(&packer, tokens, &SETTINGS, program_of(TIGHT), (Share){replica, REPLICAS},
+            CHECK(packer_open(&packer, tokens, &SETTINGS, program_of(TIGHT), (Share){replica, REPLICAS, 0, 1},
                               &(Error){0}));
             CHECK(packer_prepare_step(&packer, step, &(Error){0}));
             micro_batches = replica ? micro_batches : packer.batch.micro_batches;
@@ -386,7 +386,7 @@ TEST(a_prefix_is_computed_once_and_predicts_for_each_example) {
         examples[i] = (Example){&root, 1, ids[i], .labels = labels};
     Tokens *tokens = tokens_of(examples, 3);
     Packer *packer = &(Packer){0};
-    CHECK(packer_open(packer, tokens, &SHARING, program_of(ROOMY), (Share){0, 1}, &(Error){0}));
+    CHECK(packer_open(packer, tokens, &SHARING, program_of(ROOMY), ALONE, &(Error){0}));
     CHECK(packer_prepare_step(packer, 1, &(Error){0}));
     select_micro_batch(packer, 0);
     CHECK(packer->token_count == 3 * 34);
@@ -450,7 +450,7 @@ static void add_questions(const Packer *packer, Asked *asked) {
     const int64_t *counts = packer->inputs.counts;
     Tensor segments = {inputs_of(&packer->inputs, FEED_SEGMENTS), counts[COUNT_SEGMENTS], SEGMENT_COLUMNS,
                        SEGMENT_COLUMNS, DTYPE_I32};
-    CHECK(segments_are_sound(&segments, counts[COUNT_TOKENS], counts[COUNT_TOKENS], false));
+    CHECK(segments_are_sound(&segments, counts[COUNT_TOKENS], counts[COUNT_TOKENS], NO_LEEWAY));
     const int32_t *rows = FED(packer, int32_t, TARGET_ROWS), *ids = FED(packer, int32_t, EXAMPLE_IDS);
     const int32_t *weights = inputs_find(&packer->inputs, "field.weight")->values;
     for (int64_t i = 0; i < counts[COUNT_TARGETS]; i++) {
@@ -473,7 +473,7 @@ static int64_t ask(Tokens *tokens, const Settings *settings, const Program *prog
     int64_t rows = 0;
     for (int32_t replica = 0; replica < replicas; replica++) {
         Packer packer;
-        CHECK(packer_open(&packer, tokens, settings, program, (Share){replica, replicas}, &(Error){0}));
+        CHECK(packer_open(&packer, tokens, settings, program, (Share){replica, replicas, 0, 1}, &(Error){0}));
         for (int64_t step = 1; step <= STEPS_PER_EPOCH; step++) {
             CHECK(packer_prepare_step(&packer, step, &(Error){0}));
             for (int64_t micro_batch = 0; micro_batch < packer.batch.micro_batches; micro_batch++) {

@@ -108,6 +108,8 @@ static void gather_rows_rule(Tape *tape, Instruction *forward, const View *g) {
              .table = graph_gradient(tape->graph, op->table));
     else if (sort)
         DERIVE(tape, op->table, combine, out, .x = *g, .places = sort->choose_experts.places);
+    else if (op->inverse.buffer)
+        DERIVE(tape, op->table, gather_rows, out, .table = *g, .indices = op->inverse);
     else if (op->ascending)
         DERIVE(tape, op->table, scatter_rows, out, .x = *g, .indices = op->indices);
     else
@@ -251,14 +253,44 @@ static void delta_rule_rule(Tape *tape, Instruction *forward, const View *g) {
     contribute(tape, op->b, db);
 }
 
+static void deal_columns_rule(Tape *tape, Instruction *forward, const View *g) {
+    const deal_columns_fields *op = &forward->deal_columns;
+    DERIVE(tape, op->x, collect_columns, out, .x = *g, .blocks = op->blocks);
+}
+
+static void collect_columns_rule(Tape *tape, Instruction *forward, const View *g) {
+    const collect_columns_fields *op = &forward->collect_columns;
+    DERIVE(tape, op->x, deal_columns, out, .x = *g, .blocks = op->blocks);
+}
+
+// The copy leaves fusion free to give the gradient gaps between its rows.
+static void all_gather_rule(Tape *tape, Instruction *forward, const View *g) {
+    const all_gather_fields *op = &forward->all_gather;
+    View inbox = graph_temporary_like(tape->graph, op->x);
+    EMIT(tape->graph, reduce_scatter, .x = *g, .out = inbox, .group = op->group);
+    DERIVE(tape, op->x, copy, out, .x = inbox);
+}
+
+static void all_sum_rule(Tape *tape, Instruction *forward, const View *g) {
+    DERIVE(tape, forward->all_sum.x, all_sum, out, .x = *g, .group = forward->all_sum.group);
+}
+
+static void all_to_all_rule(Tape *tape, Instruction *forward, const View *g) {
+    DERIVE(tape, forward->all_to_all.x, all_to_all, out, .x = *g, .group = forward->all_to_all.group);
+}
+
 #define RULE(name, outputs) [OP_##name] = {name##_rule, outputs}
 
 const Rule RULES[OP_COUNT] = {
-    RULE(linear, 1),     RULE(matmul, 1),      RULE(copy, 1),          RULE(add, 1),
-    RULE(mul, 1),        RULE(div, 1),         RULE(scale, 1),         RULE(sum, 1),
-    RULE(group_sum, 1),  RULE(gather_rows, 1), RULE(scale_columns, 1), RULE(logprob, 1),
-    RULE(activation, 1), RULE(gated, 1),       RULE(curve, 1),         RULE(dropout, 1),
-    RULE(rmsnorm, 1),    RULE(rope, 1),        RULE(attention, 1),     RULE(split_heads, 2),
-    RULE(scale_rows, 1), RULE(convolution, 1), RULE(delta_rule, 1),    RULE(add_sinks, 1),
-    RULE(route, 1),      RULE(expert_gate, 1), RULE(combine, 1),       RULE(scatter_rows, 1),
+    RULE(linear, 1),       RULE(matmul, 1),        RULE(copy, 1),
+    RULE(add, 1),          RULE(mul, 1),           RULE(div, 1),
+    RULE(scale, 1),        RULE(sum, 1),           RULE(group_sum, 1),
+    RULE(gather_rows, 1),  RULE(scale_columns, 1), RULE(logprob, 1),
+    RULE(activation, 1),   RULE(gated, 1),         RULE(curve, 1),
+    RULE(dropout, 1),      RULE(rmsnorm, 1),       RULE(rope, 1),
+    RULE(attention, 1),    RULE(split_heads, 2),   RULE(scale_rows, 1),
+    RULE(convolution, 1),  RULE(delta_rule, 1),    RULE(add_sinks, 1),
+    RULE(route, 1),        RULE(expert_gate, 1),   RULE(combine, 1),
+    RULE(scatter_rows, 1), RULE(deal_columns, 1),  RULE(collect_columns, 1),
+    RULE(all_gather, 1),   RULE(all_sum, 1),       RULE(all_to_all, 1),
 };

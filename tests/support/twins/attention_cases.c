@@ -34,6 +34,10 @@ static const Piece TREES[] = {PLAIN(140),   CHILD(17, 0), CHILD(129, 1), CHILD(1
 // Fewer queries than keys, as with a cache; the last three share a prompt.
 static const Piece CACHED[] = {{1, 200, -1}, {65, 129, -1}, {7, 8, -1}, {3, 140, -1},
                                {1, 70, 3},   {66, 66, 3},   {0}};
+// A rank's own queries among the keys of all ranks: some pieces have no queries, and some no keys either.
+static const Piece DIVIDED[] = {{50, 100, -1}, {51, 151, 0}, {0, 150, 1},   {0, 0, 2},
+                                {1, 2, 3},     {0, 0, 4},    {70, 70, 2},   {9, 300, 6},
+                                {0, 131, 7},   {0, 1, -1},   {130, 131, 9}, {0}};
 
 static const Piece SLOTS[] = {{1, 21, -1}, {1, 300, -1}, {70, 90, -1}, {1, 149, -1}, {0}};
 
@@ -45,31 +49,34 @@ typedef struct {
 } Scene;
 
 static const Scene SCENES[] = {
-    {EMPTY, 64, 2, 1, 0, 1, 0, 0},      {ONE_TOKEN, 64, 1, 1, 0, 1, 0, 0},
-    {EDGES, 16, 4, 2, 0, 1, 0, 0},      {EDGES, 64, 3, 1, 0, 1, 0, 0},
-    {EDGES, 80, 2, 2, 0, 1, 0, 0},      {EDGES, 96, 2, 1, 0, 1, 0, 0},
-    {EDGES, 128, 4, 2, 0, 1, 0, 0},     {EDGES, 256, 2, 1, 0, 1, 0, 0},
-    {EDGES, 64, 2, 1, 1, 1, 0, 0},      {EDGES, 128, 1, 1, 64, 1, 0, 0},
-    {MEDIUM, 128, 2, 1, 0, 8, 0, 0},    {MEDIUM, 256, 1, 1, 129, 1, 0, 0},
-    {LONG, 64, 2, 1, 0, 1, 0, 0},       {LONG, 128, 1, 1, 0, 1, 0, 0},
-    {LONG, 128, 2, 1, 200, 1, 0, 0},    {MANY_SHORT, 8, 2, 2, 0, 1, 0, 0},
-    {MANY_SHORT, 64, 9, 3, 0, 1, 0, 0}, {MANY_SHORT, 128, 8, 1, 4, 1, 0, 0},
-    {PAIRS, 64, 4, 2, 0, 1, 0, 0},      {PAIRS, 128, 2, 1, 0, 1, 0, 0},
-    {PAIRS, 96, 1, 1, 100, 1, 0, 0},    {PAIRS, 128, 2, 2, 33, 1, 0, 0},
-    {PAIRS, 256, 1, 1, 0, 1, 0, 0},     {CACHED, 64, 4, 1, 0, 1, 0, 0},
-    {CACHED, 128, 2, 2, 0, 1, 0, 0},    {CACHED, 128, 2, 1, 50, 1, 0, 0},
-    {EDGES, 80, 1, 1, 70, 1, 0, 0},     {EDGES, 256, 2, 1, 100, 4, 50, 0},
-    {EDGES, 64, 2, 2, 0, 1, 0, 0.1},    {MEDIUM, 128, 2, 1, 0, 8, 3, 0},
-    {PAIRS, 64, 4, 2, 0, 1, 0, 0.5},    {PAIRS, 96, 2, 1, 37, 2, 2, 0.25},
-    {MEDIUM, 256, 1, 1, 0, 1, 1, 0.1},  {CACHED, 128, 2, 1, 50, 1, 5, 0.3},
-    {EDGES, 512, 2, 1, 0, 1, 0, 0},     {PAIRS, 512, 4, 2, 100, 4, 0, 0},
-    {CACHED, 512, 1, 1, 0, 1, 0, 0},    {MEDIUM, 328, 2, 1, 0, 2, 3, 0.2},
-    {LONG, 200, 4, 2, 300, 1, 0, 0},    {MANY_SHORT, 256, 4, 1, 0, 1, 0, 0},
-    {CACHED, 256, 2, 1, 0, 1, 0, 0},    {LONG, 512, 2, 2, 0, 1, 0, 0},
-    {PAIRS, 392, 2, 1, 0, 1, 0, 0},     {TREES, 16, 2, 1, 0, 1, 0, 0},
-    {TREES, 64, 4, 2, 0, 1, 0, 0},      {TREES, 128, 2, 1, 0, 1, 0, 0},
-    {TREES, 128, 2, 2, 150, 1, 0, 0},   {TREES, 24, 1, 1, 45, 2, 3, 0.25},
-    {TREES, 256, 2, 1, 0, 1, 0, 0},     {TREES, 512, 2, 1, 200, 1, 0, 0},
+    {EMPTY, 64, 2, 1, 0, 1, 0, 0},       {ONE_TOKEN, 64, 1, 1, 0, 1, 0, 0},
+    {EDGES, 16, 4, 2, 0, 1, 0, 0},       {EDGES, 64, 3, 1, 0, 1, 0, 0},
+    {EDGES, 80, 2, 2, 0, 1, 0, 0},       {EDGES, 96, 2, 1, 0, 1, 0, 0},
+    {EDGES, 128, 4, 2, 0, 1, 0, 0},      {EDGES, 256, 2, 1, 0, 1, 0, 0},
+    {EDGES, 64, 2, 1, 1, 1, 0, 0},       {EDGES, 128, 1, 1, 64, 1, 0, 0},
+    {MEDIUM, 128, 2, 1, 0, 8, 0, 0},     {MEDIUM, 256, 1, 1, 129, 1, 0, 0},
+    {LONG, 64, 2, 1, 0, 1, 0, 0},        {LONG, 128, 1, 1, 0, 1, 0, 0},
+    {LONG, 128, 2, 1, 200, 1, 0, 0},     {MANY_SHORT, 8, 2, 2, 0, 1, 0, 0},
+    {MANY_SHORT, 64, 9, 3, 0, 1, 0, 0},  {MANY_SHORT, 128, 8, 1, 4, 1, 0, 0},
+    {PAIRS, 64, 4, 2, 0, 1, 0, 0},       {PAIRS, 128, 2, 1, 0, 1, 0, 0},
+    {PAIRS, 96, 1, 1, 100, 1, 0, 0},     {PAIRS, 128, 2, 2, 33, 1, 0, 0},
+    {PAIRS, 256, 1, 1, 0, 1, 0, 0},      {CACHED, 64, 4, 1, 0, 1, 0, 0},
+    {CACHED, 128, 2, 2, 0, 1, 0, 0},     {CACHED, 128, 2, 1, 50, 1, 0, 0},
+    {EDGES, 80, 1, 1, 70, 1, 0, 0},      {EDGES, 256, 2, 1, 100, 4, 50, 0},
+    {EDGES, 64, 2, 2, 0, 1, 0, 0.1},     {MEDIUM, 128, 2, 1, 0, 8, 3, 0},
+    {PAIRS, 64, 4, 2, 0, 1, 0, 0.5},     {PAIRS, 96, 2, 1, 37, 2, 2, 0.25},
+    {MEDIUM, 256, 1, 1, 0, 1, 1, 0.1},   {CACHED, 128, 2, 1, 50, 1, 5, 0.3},
+    {EDGES, 512, 2, 1, 0, 1, 0, 0},      {PAIRS, 512, 4, 2, 100, 4, 0, 0},
+    {CACHED, 512, 1, 1, 0, 1, 0, 0},     {MEDIUM, 328, 2, 1, 0, 2, 3, 0.2},
+    {LONG, 200, 4, 2, 300, 1, 0, 0},     {MANY_SHORT, 256, 4, 1, 0, 1, 0, 0},
+    {CACHED, 256, 2, 1, 0, 1, 0, 0},     {LONG, 512, 2, 2, 0, 1, 0, 0},
+    {PAIRS, 392, 2, 1, 0, 1, 0, 0},      {TREES, 16, 2, 1, 0, 1, 0, 0},
+    {TREES, 64, 4, 2, 0, 1, 0, 0},       {TREES, 128, 2, 1, 0, 1, 0, 0},
+    {TREES, 128, 2, 2, 150, 1, 0, 0},    {TREES, 24, 1, 1, 45, 2, 3, 0.25},
+    {TREES, 256, 2, 1, 0, 1, 0, 0},      {TREES, 512, 2, 1, 200, 1, 0, 0},
+    {DIVIDED, 64, 4, 2, 0, 1, 0, 0},     {DIVIDED, 128, 2, 1, 0, 1, 0, 0},
+    {DIVIDED, 24, 2, 1, 90, 2, 3, 0.25}, {DIVIDED, 256, 2, 1, 140, 1, 0, 0},
+    {DIVIDED, 512, 1, 1, 0, 1, 0, 0},
 };
 
 static void write_segments(const Piece *pieces, const Tensor *segments) {
@@ -118,7 +125,7 @@ static void prepare_slots(const Case *source, const Arguments *placed) {
 
 static Case scene_case(Op op, const Scene *scene, Dtype type, bool sliced) {
     int64_t count = 0, queries = 0, keys = 0, size = scene->head_size;
-    for (; scene->pieces[count].queries; count++) {
+    for (; scene->pieces[count].keys || scene->pieces[count].parent; count++) {
         queries += scene->pieces[count].queries;
         keys += scene->pieces[count].keys;
     }

@@ -218,6 +218,18 @@ BUILDER(sum_columns) {
                   .prepare = prepare_divisors};
 }
 
+// With the last option, a whole block is past the last column.
+BUILDER(deal_columns) {
+    int64_t blocks = option + 2, width = divide_up(shape.columns, MIN(blocks, 3));
+    Tensor out = shaped(type, blocks * shape.rows, width);
+    return (Case){.args.deal_columns = {matrix(type, shape), out, blocks}};
+}
+
+BUILDER(collect_columns) {
+    deal_columns_args dealt = deal_columns_case(type, shape, option).args.deal_columns;
+    return (Case){.args.collect_columns = {dealt.out, dealt.x, dealt.blocks}};
+}
+
 BUILDER(row_norms) {
     return (Case){.args.row_norms = {matrix(type, shape), list(DTYPE_F32, shape.rows)}};
 }
@@ -578,6 +590,8 @@ static const Family FAMILIES[OP_COUNT] = {
     [OP_add_rows] = ANY_FLOAT(add_rows, ROWS, 1),
     [OP_scale_columns] = ANY_FLOAT(scale_columns, ELEMENTWISE, 2),
     [OP_sum_columns] = ANY_FLOAT(sum_columns, ROWS, 4),
+    [OP_deal_columns] = ANY_FLOAT(deal_columns, ROWS, 3),
+    [OP_collect_columns] = ANY_FLOAT(collect_columns, ROWS, 3),
     [OP_row_norms] = ANY_FLOAT(row_norms, ELEMENTWISE, 1),
     [OP_scale_rows] = ANY_FLOAT(scale_rows, ELEMENTWISE, 1),
     [OP_group_sum] = ONLY_F32(group_sum, COLUMNS, 2),

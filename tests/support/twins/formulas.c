@@ -138,6 +138,17 @@ FORMULA(sum_columns) {
             v->x.values[i] * or_one(v->weights, i) / or_one(v->divisors, i % v->x.columns);
 }
 
+FORMULA(deal_columns) {
+    EACH_CELL (row, column, v->x)
+        AT(v->out, column / v->out.columns * v->x.rows + row, column % v->out.columns) =
+            AT(v->x, row, column);
+}
+
+FORMULA(collect_columns) {
+    EACH_CELL (row, column, v->out)
+        AT(v->out, row, column) = AT(v->x, column / v->x.columns * v->out.rows + row, column % v->x.columns);
+}
+
 FORMULA(row_norms) {
     EACH_ELEMENT (row, v->out)
         v->out.values[row] = sqrt(dot(&AT(v->x, row, 0), &AT(v->x, row, 0), v->x.columns));
