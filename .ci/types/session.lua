@@ -6,7 +6,8 @@
 ---@field add_source fun(self: self, name: string, path: string)
 ---@field rename fun(self: self, stored: string, module: string)
 ---@field check_tie fun(self: self, head: string, embeddings: string)
----@field load fun(self: self, graph: Graph)
+---@field load fun(self: self, graph: Graph, paused?: boolean)
+---@field advance fun(self: self)
 ---@field reference fun(self: self, tokens_path: string): string
 ---@field evaluate fun(self: self, path: string, reference: string?, first: integer, stop: integer): Metric[]
 ---@field add fun(self: self, cache_row: integer, position: integer, ids: integer[], length: integer)

@@ -191,8 +191,8 @@ static bool put_encoded(const RowFormat *format, int64_t row_bytes, Tensor sourc
 }
 
 // encode(session, source, name, file, how): a tensor as GGUF holds it. Without a source, it is the program's.
-// `how` has its rows and columns, whether it is stored transposed, and the other fields of a RowFormat. Each
-// element of a vector counts as a row.
+// `how` has its rows and columns, whether it is stored transposed or is a vector, and the other fields of a
+// RowFormat. Each element of a vector counts as a row.
 static int encode(lua_State *lua) {
     enum { SOURCE = 2, NAME, STREAM, HOW };
     int64_t rows = (int64_t)number_field(lua, HOW, "rows", 1);
@@ -208,8 +208,8 @@ static int encode(lua_State *lua) {
             return host_raise(lua, &error);
     } else if (!session_tensor(session_check(lua), luaL_checkstring(lua, NAME), &whole, &error))
         return host_raise(lua, &error);
-    if (rows == 1)
-        whole = (Tensor){whole.data, columns, 1, 1, whole.dtype};
+    if (flag_field(lua, HOW, "is_vector"))
+        whole = (Tensor){whole.data, rows * columns, 1, 1, whole.dtype};
     const RowFormat format = {
         .type = (int)number_field(lua, HOW, "type", 0),
         .row_count = (int64_t)number_field(lua, HOW, "row_count", 0),

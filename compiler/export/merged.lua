@@ -25,16 +25,19 @@ local FLOAT_BYTES = { F32 = 4, BF16 = 2, F16 = 2 }
 ---@class MergedEntry: TensorEntry
 ---@field computed? string the name that the program knows it by; without one it is copied
 ---@field transposed? boolean
----@field blocks? { first: integer, last: integer, count: integer } its share of that tensor's rows
+---@field stack? string the module, if it is a stack's
+---@field blocks? { first: integer, last: integer, count: integer } its share; each expert has `count`
 
 ---@param job Job
+---@param stack? string the module of one, which is then all that the graph computes
 ---@return Graph
-function merged.derive(job)
+function merged.derive(job, stack)
   local quantized = {}
   for index, weight in ipairs(quantization.resolve(job.model, job.recipe.settings.quant)) do
     quantized[index] = with(weight, { decoded_once = true })
   end
-  return forward.derive(job, { kind = "sft" }, 0, { merge = true, quantized = quantized })
+  local learning = { merge = true, merged_stack = stack, quantized = quantized }
+  return forward.derive(job, { kind = "sft" }, 0, learning)
 end
 
 ---Leaves one tensor of the derived graph in the session, in the place of the last.
@@ -42,13 +45,22 @@ end
 ---@param session Session
 ---@param graph Graph
 ---@param name string
-function merged.compute(job, session, graph, name)
-  session:load(forward.lower(job, graph, { capacity = forward.NO_ROWS, merged_tensor = name }))
+---@param paused? boolean
+function merged.compute(job, session, graph, name, paused)
+  session:load(forward.lower(job, graph, { capacity = forward.NO_ROWS, merged_tensor = name }), paused)
   collectgarbage() -- Lua does not see how large the last program was
 end
 
+---Each `session:advance()` then leaves the next expert's matrix in the session, under the stack's name.
+---@param job Job
+---@param session Session
+---@param module string
+function merged.begin_stack(job, session, module)
+  merged.compute(job, session, merged.derive(job, module), module .. ".weight", true)
+end
+
 ---A weight that the checkpoint holds under other names keeps them, and a stack its layout. Their entries sort
----together, so that it is computed once.
+---in its order, so that it is computed once.
 ---@param model Model
 ---@param linear Linear
 ---@param stored table<string, TensorEntry> by their modules' names; those that are replaced go
@@ -62,11 +74,12 @@ local function add_pieces(model, linear, stored, entries)
       or problem.raise(model.source.folder, "%s is missing", name)
     local shape = linear.transposed and { linear.inputs, rows } or { rows, linear.inputs }
     local count = is_fused and experts or 1
-    entries[computed .. " " .. name] = {
+    entries[("%s %09d"):format(computed, block)] = {
       name = old.name:gsub("_blocks$", ""), dtype = "F32", computed = computed,
       shape = is_fused and linear.experts and { experts, table.unpack(shape) } or shape,
       transposed = linear.transposed, bytes = count * rows * linear.inputs * FLOAT_BYTES.F32,
-      blocks = { first = block, last = block + count - 1, count = experts * pieces },
+      blocks = { first = block, last = block + count - 1, count = pieces },
+      stack = linear.experts and linear.module,
     }
     for _, suffix in ipairs { "", "_blocks", "_scales", "_scale_inv" } do
       stored[name .. suffix] = nil
@@ -133,6 +146,27 @@ local function converted(entries, dtype)
   return list, total
 end
 
+---@param job Job
+---@param session Session
+---@param graph Graph
+---@param entry MergedEntry
+---@param file file*
+local function write_computed(job, session, graph, entry, file)
+  local blocks = entry.blocks or { first = 0, last = 0, count = 1 }
+  if not entry.stack then
+    merged.compute(job, session, graph, entry.computed)
+  elseif blocks.first == 0 then
+    merged.begin_stack(job, session, entry.stack)
+  end
+  for block = blocks.first, blocks.last do
+    local piece = block % blocks.count
+    if entry.stack and piece == 0 then
+      session:advance()
+    end
+    tensors.write(session, entry.computed, file, entry.dtype, entry.transposed, piece, blocks.count)
+  end
+end
+
 ---@param job Job on the CPU, in fp32
 ---@param folder string
 ---@param options MergeOptions
@@ -154,18 +188,11 @@ function merged.write(job, folder, options)
 
   local list, total_bytes = converted(entries, options.dtype)
   local shown <close> = progress.start("merging", total_bytes)
-  local done_bytes, at_hand = 0, nil
+  local done_bytes = 0
   shards.write(folder, list, options.shard_bytes, function(entry, file)
     ---@cast entry MergedEntry
     if entry.computed then
-      if entry.computed ~= at_hand then
-        merged.compute(job, session, graph, entry.computed)
-        at_hand = entry.computed
-      end
-      local blocks = entry.blocks or { first = 0, last = 0, count = 1 }
-      for block = blocks.first, blocks.last do
-        tensors.write(session, entry.computed, file, options.dtype, entry.transposed, block, blocks.count)
-      end
+      write_computed(job, session, graph, entry, file)
     else
       tensors.copy(session, "files", entry.name, file, options.dtype)
     end

@@ -74,6 +74,7 @@ typedef struct {
     View exact;      // the shape that files hold
     int32_t experts; // of a stack, which has a block of rows for each; otherwise 0
     Pieces pieces;   // none if the files know it by its own name
+    int32_t first_expert, stored_experts; // if it stands for only some of a stack's
     bool quantized;
     Quantization quantization;
     Storage storage;

@@ -71,6 +71,20 @@ local function scoring_of(config, labels)
   return { labels = labels, stored = stored }
 end
 
+---@param graph Graph
+---@return Builder
+function Model:builder(graph)
+  local g = builder.new(graph, self.random and self.config:number("initializer_range", 0.02) or nil)
+  function g.stored_names()
+    if not self.stored_names then -- a damaged file is for whatever loads it to report
+      local is_sound, names = pcall(tensor_names.read, { source = self.source, renames = g.renames })
+      self.stored_names = is_sound and not self.random and names or {}
+    end
+    return self.stored_names
+  end
+  return g
+end
+
 ---@param capacity Counts
 ---@param compute string the type of the arithmetic
 ---@param seed integer
@@ -82,15 +96,8 @@ function Model:build(capacity, compute, seed, loss)
   local declared = DTYPES[self.config:get "dtype" or self.config:get "torch_dtype" or ""]
   self.config:record("dtype", declared or "f32", "f32")
   local graph = graphs.new(capacity, compute, compute ~= "f32" and declared or "f32", seed)
-  local g = builder.new(graph, self.random and self.config:number("initializer_range", 0.02) or nil)
+  local g = self:builder(graph)
   g.router_loss = loss and loss.router_loss or 0
-  function g.stored_names()
-    if not self.stored_names then -- a damaged file is for whatever loads it to report
-      local is_sound, names = pcall(tensor_names.read, { source = self.source, renames = g.renames })
-      self.stored_names = is_sound and not self.random and names or {}
-    end
-    return self.stored_names
-  end
   local hidden, head = self.family(g, self.config)
   self.vocabulary = head.rows
   self.embeddings, self.head, self.plain_norms = g.embeddings, head, g.plain_norms

@@ -3,6 +3,8 @@ local with = require "host.with"
 
 local rope = {}
 
+---@alias Yarn { factor: number, original: integer, truncates: boolean }
+
 ---@class Rope
 ---@field frequencies number[]
 ---@field scale? number of the cosines and sines
@@ -10,7 +12,7 @@ local rope = {}
 ---@field long_above? integer
 ---@field growth? Growth
 ---@field theta? number the base before any scaling; this and `yarn` are for exports
----@field yarn? { factor: number, original: integer } if it blends as YaRN does by default
+---@field yarn? Yarn if it blends as YaRN does by default
 
 ---The scale at a position is multiplied by 1 + rate * ln(1 + position // period).
 ---@alias Growth { rate: number, period: integer }
@@ -117,7 +119,8 @@ function SCALINGS.yarn(frequencies, parameters, config, options, theta)
   if options.layer_type then -- transformers overlooks it there
     parameters:require_default { truncate = true }
   end
-  if parameters:flag("truncate", true) then
+  local truncates = parameters:flag("truncate", true)
+  if truncates then
     low, high = math.floor(low), math.ceil(high)
   end
   low, high = math.max(low, 0), math.min(high, 2 * #frequencies - 1)
@@ -125,11 +128,11 @@ function SCALINGS.yarn(frequencies, parameters, config, options, theta)
     local stretched = math.min(1, math.max(0, (index - 1 - low) / (high == low and 0.001 or high - low)))
     return stretched * frequency / factor + (1 - stretched) * frequency
   end
-  local is_usual = low == math.max(math.floor(index_of(32)), 0)
-    and high == math.min(math.ceil(index_of(1)), 2 * #frequencies - 1)
+  local is_usual = math.floor(low) == math.max(math.floor(index_of(32)), 0)
+    and math.ceil(high) == math.min(math.ceil(index_of(1)), 2 * #frequencies - 1)
   return {
     frequencies = map(frequencies, blend), scale = yarn_scale(parameters, factor),
-    yarn = is_usual and { factor = factor, original = original } or nil,
+    yarn = is_usual and { factor = factor, original = original, truncates = truncates } or nil,
   }
 end
 

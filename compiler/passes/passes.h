@@ -68,6 +68,7 @@ typedef struct {
     int64_t examples;  // of both splits
     bool forward_only; // nothing is trained, and there is no step
     bool merge;        // nor a forward pass: the program computes the weights with the adapters merged in
+    const char *merged_stack; // or only this module's, an expert at a time
     Role role;
 } Learning;
 

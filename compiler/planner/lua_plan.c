@@ -105,6 +105,7 @@ static Learning read_learning(json_object *settings) {
         .evaluate = json_flag(settings, "evaluate", false),
         .forward_only = json_flag(settings, "forward_only", false),
         .merge = json_flag(settings, "merge", false),
+        .merged_stack = json_text(settings, "merged_stack", NULL),
         .fuse = json_flag(settings, "fuse", false),
         .fp8 = json_flag(settings, "fp8", false),
         .role = read_role(json_member(settings, "role", json_type_object)),

@@ -81,16 +81,22 @@ static int check_tie(lua_State *lua) {
     return ok ? 0 : host_raise(lua, &error);
 }
 
-// session:load(graph)
+// session:load(graph, paused): a program that is paused runs by `advance`.
 static int load(lua_State *lua) {
     Handle *handle = check_handle(lua);
     const Program *program = &graph_check(lua, 2)->program;
     Error error;
     decoder_close(&handle->decoder);
-    bool ok = session_load(&handle->session, program, &error);
+    bool ok = (lua_toboolean(lua, 3) ? session_begin : session_load)(&handle->session, program, &error);
     lua_settop(lua, 2);
     lua_setiuservalue(lua, 1, 1);
     return ok ? 0 : host_raise(lua, &error);
+}
+
+// session:advance()
+static int advance(lua_State *lua) {
+    Error error;
+    return session_advance(check_loaded(lua), &error) ? 0 : host_raise(lua, &error);
 }
 
 // session:reference(tokens_path): the bytes of the loss's reference table, filled by this program's adapters.
@@ -216,6 +222,7 @@ int native_open_session(lua_State *lua) {
         {"rename", rename_tensors},
         {"check_tie", check_tie},
         {"load", load},
+        {"advance", advance},
         {"reference", reference},
         {"evaluate", evaluate},
         {"add", add},

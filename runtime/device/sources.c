@@ -40,8 +40,8 @@ static const TensorStore *store_of(const Sources *sources, const char *name, con
 }
 
 const StoredTensor *sources_find(const Sources *sources, const load_fields *load, Dtype dtype, Error *error) {
-    View shape =
-        load->group && *load->group ? (View){.rows = load->rows, .columns = load->columns} : load->out;
+    bool is_part = load->rows || (load->group && *load->group);
+    View shape = is_part ? (View){.rows = load->rows, .columns = load->columns} : load->out;
     if (load->transposed)
         shape = (View){.rows = shape.columns, .columns = shape.rows};
     Tensor wanted = {.rows = shape.rows, .columns = shape.columns, .dtype = dtype};

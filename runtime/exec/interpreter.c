@@ -70,11 +70,12 @@ static bool report(Execution *execution, Stream stream, const report_args *args,
 static bool load(const Interpreter *interpreter, Stream stream, const load_args *args,
                  const StoredTensor *stored, Error *error) {
     Tensor out = args->out;
-    int64_t first = 0;
+    int64_t first = args->first;
     if (args->group && *args->group) {
         first = collectives_member(interpreter->cluster, args->group) * out.columns;
         out.columns = MAX(0, MIN(out.columns, args->rows * args->columns - first));
-    }
+    } else if (first < 0 || first > (args->rows ? args->rows * args->columns - out.rows * out.columns : 0))
+        return FAIL(error, "it reads outside %s", args->name);
     return machine_load(interpreter->machine, stream, out, stored, first, error);
 }
 
@@ -144,24 +145,16 @@ static bool issue(Execution *execution, const Instruction *instruction, const Ar
     }
 }
 
-static bool run_block(void *context, int32_t block, int64_t micro_batch, Error *error) {
-    Execution *execution = context;
+static bool run_range(Execution *execution, Range range, Error *error) {
     const Interpreter *interpreter = execution->interpreter;
     const Program *program = interpreter->program;
     const Batch *batch = execution->batch;
-    if (micro_batch >= 0 && micro_batch != execution->selected) {
-        if (!batch->select(batch->context, micro_batch, error))
-            return false;
-        execution->selected = micro_batch;
-    }
-    execution->current = micro_batch;
-    Range range = program_block(program, block);
     for (size_t i = range.first; i < range.end; i++) {
         const Instruction *instruction = &program->instructions.items[i];
         Arguments args;
         pulse_beat(interpreter->cluster->pulse);
         instruction_bind(program, instruction, batch->inputs->counts, interpreter->machine->arenas, &args);
-        instruction_select_slots(program, instruction, micro_batch, &args);
+        instruction_select_slots(program, instruction, execution->current, &args);
         if (!succeeded(op_check(instruction->op, &args), error) ||
             !issue(execution, instruction, &args, error))
             return fail_at_instruction(program, instruction, error);
@@ -170,6 +163,23 @@ static bool run_block(void *context, int32_t block, int64_t micro_batch, Error *
             return false;
     }
     return true;
+}
+
+static bool run_block(void *context, int32_t block, int64_t micro_batch, Error *error) {
+    Execution *execution = context;
+    const Batch *batch = execution->batch;
+    if (micro_batch >= 0 && micro_batch != execution->selected) {
+        if (!batch->select(batch->context, micro_batch, error))
+            return false;
+        execution->selected = micro_batch;
+    }
+    execution->current = micro_batch;
+    return run_range(execution, program_block(execution->interpreter->program, block), error);
+}
+
+bool interpreter_run_part(Interpreter *interpreter, Range instructions, const Batch *batch, Error *error) {
+    Execution execution = {interpreter, batch, &(Metrics){0}, .selected = -1, .current = -1};
+    return run_range(&execution, instructions, error) && cluster_complete(interpreter->cluster, NULL, error);
 }
 
 bool interpreter_run(Interpreter *interpreter, int32_t routine, const Batch *batch, Metrics *metrics,

@@ -57,4 +57,7 @@ bool interpreter_run(Interpreter *interpreter, int32_t routine, const Batch *bat
 bool interpreter_trigger(Interpreter *interpreter, Trigger when, const Batch *batch, Metrics *metrics,
                          Error *error);
 
+// Likewise, for some instructions of a block that is in no loop.
+bool interpreter_run_part(Interpreter *interpreter, Range instructions, const Batch *batch, Error *error);
+
 #endif

@@ -4,6 +4,9 @@
 
 #include "runtime/batch/packing.h"
 
+static const Inputs NO_INPUTS;
+static const Batch NO_EXAMPLES = {.inputs = &NO_INPUTS};
+
 static void unload(Session *session) {
     interpreter_close(&session->interpreter);
     machine_close(&session->machine);
@@ -23,17 +26,32 @@ bool session_free_bytes(Session *session, int64_t *bytes, Error *error) {
            succeeded(session->machine.backend->measure(session->machine.device, &used_bytes, bytes), error);
 }
 
-bool session_load(Session *session, const Program *program, Error *error) {
+bool session_begin(Session *session, const Program *program, Error *error) {
     const Plan plan = {.programs = {(Program *)program, 1, 1}};
     if (!sources_check(&session->sources, &plan, error) || !open_empty(session, error))
         return false;
     session->program = program;
     session->alone.machine = &session->machine;
-    static const Inputs NONE;
+    session->next = 0;
     return machine_allocate(&session->machine, program, error) &&
-           interpreter_open(&session->interpreter, program, &session->alone, &session->sources, error) &&
-           interpreter_trigger(&session->interpreter, TRIGGER_LOAD, &(Batch){.inputs = &NONE}, &(Metrics){0},
-                               error);
+           interpreter_open(&session->interpreter, program, &session->alone, &session->sources, error);
+}
+
+bool session_load(Session *session, const Program *program, Error *error) {
+    return session_begin(session, program, error) &&
+           interpreter_trigger(&session->interpreter, TRIGGER_LOAD, &NO_EXAMPLES, &(Metrics){0}, error);
+}
+
+bool session_advance(Session *session, Error *error) {
+    const Program *program = session->program;
+    for (size_t first = session->next; session->next < program->instructions.count;) {
+        const Instruction *instruction = &program->instructions.items[session->next++];
+        FOR_EACH_OPERAND (view, role, instruction)
+            if (role->written && view->buffer == program->bindings.items->view.buffer)
+                return interpreter_run_part(&session->interpreter, (Range){first, session->next},
+                                            &NO_EXAMPLES, error);
+    }
+    return FAIL(error, "the program has ended");
 }
 
 void session_close(Session *session) {

@@ -12,6 +12,7 @@ typedef struct {
     Machine machine;
     Cluster alone;
     Interpreter interpreter;
+    size_t next; // the instruction that session_advance starts from
 } Session;
 
 // What the device has free for a program, once the last one is unloaded.
@@ -19,6 +20,11 @@ bool session_free_bytes(Session *session, int64_t *bytes, Error *error);
 
 // Takes the place of the last program. The program is verified, and outlasts its time in the session.
 bool session_load(Session *session, const Program *program, Error *error);
+
+// The same, but nothing runs yet. It is for a program that only loads, and writes one tensor again and again.
+bool session_begin(Session *session, const Program *program, Error *error);
+bool session_advance(Session *session, Error *error); // until it next writes that tensor
+
 void session_close(Session *session);
 
 // Runs a trigger's routines on a token file's evaluation split, and adds to `metrics`.

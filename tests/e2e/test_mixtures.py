@@ -130,7 +130,7 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path):
         Project(tmp_path / "dense").compile("loss=sft{router_loss=1}", status=1), "router_loss", "dense"
     )
     refused = qlc("export", "recipe.lua", "a.gguf", "--adapter", "adapter=start", cwd=tmp_path, status=1)
-    assert_one_message(refused, "GGUF", "mixture of experts")
+    assert_one_message(refused, "GGUF adapter", "routed experts", "merged model")
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])

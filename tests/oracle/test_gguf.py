@@ -13,8 +13,9 @@ from support import reference
 from support.engines import EXACT, Ollama, llama, llama_logits, llama_tokens, needs_llama_cpp, needs_ollama
 from support.gguf_files import read_gguf
 from support.programs import DEMO_MODEL, SAMPLES
+from support.quantized_model import convert_to_fp8, convert_to_mxfp4
 from support.serving import START, evaluate, export, generate
-from support.tiny_families import FAMILIES
+from support.tiny_families import FAMILIES, MIXTURES
 from support.tiny_model import Project, write_rows
 from support.tiny_tokenizer import BOS, write_tokenizer
 from transformers import AutoTokenizer
@@ -26,7 +27,8 @@ TEXT = "The user is in the woods, and then hits it on the nose. Why? Nobody know
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE["original_max_position_embeddings"] = 32
 EQUAL_HEADS = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_value_heads": 6}
-MODELS = {name: {"family": name} for name in FAMILIES} | {
+TRUNCATED_YARN = MIXTURES["gpt_oss"]["rope_scaling"] | {"truncate": True}
+MODELS = {name: {"family": name} for name in FAMILIES | MIXTURES} | {
     "llama 3": {"rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True},
     "llama with an unusual yarn": {"rope_scaling": FAMILIES["olmo2"]["rope_scaling"]},
     "qwen3 with yarn": {"family": "qwen3", "rope_scaling": FAMILIES["olmo3"]["rope_scaling"]},
@@ -35,6 +37,12 @@ MODELS = {name: {"family": name} for name in FAMILIES} | {
     "olmo2": {"family": "olmo2", "rope_scaling": None, "tie_word_embeddings": True},
     "qwen3_5": {"family": "qwen3_5", "text_config": FAMILIES["qwen3_5"]["text_config"] | EQUAL_HEADS},
     "qwen3_5 text": {"family": "qwen3_5 text", "attention_bias": False, **EQUAL_HEADS},
+    "qwen3_5_moe": {
+        "family": "qwen3_5_moe",
+        "text_config": MIXTURES["qwen3_5_moe"]["text_config"] | EQUAL_HEADS,
+    },
+    "qwen3_moe": {"family": "qwen3_moe", "norm_topk_prob": True, "mlp_only_layers": []},
+    "gpt_oss": {"family": "gpt_oss", "swiglu_limit": 7.0, "rope_scaling": TRUNCATED_YARN},
     "olmo3": {"family": "olmo3", "rope_theta": 5e5},
     "smollm3": {
         "family": "smollm3",
@@ -44,11 +52,21 @@ MODELS = {name: {"family": name} for name in FAMILIES} | {
     },
 }
 # llama.cpp has no windows for these, so their files' contexts end there, and so do these many characters.
-WITHIN_WINDOW = {"mistral": 14, "qwen2": 14, "phi3": 60, "ministral3": 60, "mistral3": 60}
+WITHIN_WINDOW = {"mistral": 14, "mixtral": 12, "qwen2": 14, "phi3": 60, "ministral3": 60, "mistral3": 60}
+
+
+def with_text(name, **changes):
+    return {"family": name, "text_config": (MIXTURES[name] | MODELS[name])["text_config"] | changes}
 
 
 def whole(project, dtype, *flags, **options):
     return export(project, f"{dtype}.gguf", "--format", "merged", "--dtype", dtype, *flags, **options)
+
+
+def contents(path):
+    reader = gguf.GGUFReader(path)
+    tensors = {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in reader.tensors}
+    return tensors, reader.fields["general.file_type"].contents()
 
 
 def assert_logits_agree(project, text, *flags, **options):
@@ -76,15 +94,51 @@ def test_llama_cpps_logits_are_ours(tmp_path, name):
     assert_logits_agree(project, TEXT[: WITHIN_WINDOW.get(name)], *START)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "phi", "granite4", "olmo2", "lfm2", "qwen3_5", "gemma4"])
-def test_an_adapter_beside_its_base_is_the_merged_model(tmp_path, name):
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("original", [False, True], ids=["fused", "as released"])
+def test_each_layout_of_experts_gives_one_file(tmp_path, name, original):
     project = Project(tmp_path, **MODELS[name])
-    _, merged = llama_logits(whole(project, "fp32", *START), TEXT)
+    reference.load_named_class(tmp_path / "model").save_pretrained(
+        tmp_path / "again", save_original_format=original
+    )
+    shutil.copy(tmp_path / "model/tokenizer.json", tmp_path / "again")
+    for index, (flags, quant) in enumerate([(START, "nf4"), (("--base",), "none")]):
+        first, again = (
+            contents(
+                export(
+                    project,
+                    f"{folder}{index}.gguf",
+                    "--format",
+                    "merged",
+                    *flags,
+                    settings=[f"model=./{folder}", f"quant={quant}"],
+                )
+            )
+            for folder in ("model", "again")
+        )
+        assert first == again
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_experts_stored_in_fp8_or_mxfp4_are_dequantized(tmp_path, name):
+    project, folder = Project(tmp_path, **MODELS[name]), tmp_path / "model"
+    convert_to_mxfp4(folder) if name == "gpt_oss" else convert_to_fp8(folder, (16, 8))
+    assert_logits_agree(project, TEXT, *START)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen3", "phi", "granite4", "olmo2", "lfm2", "qwen3_5", "gemma4", *MIXTURES]
+)
+def test_an_adapter_beside_its_base_is_the_merged_model(tmp_path, name):
+    adapter = {"modules": ("q_proj", "o_proj", "shared_expert_gate")} if name in MIXTURES else {}
+    project = Project(tmp_path, adapter=adapter, **MODELS[name])
+    text = TEXT[: WITHIN_WINDOW.get(name)]
+    _, merged = llama_logits(whole(project, "fp32", *START), text)
     base, adapter = (
         export(project, "base.gguf", "--format", "merged", "--dtype", "fp32", "--base"),
         export(project, "adapter.gguf", *START),
     )
-    np.testing.assert_allclose(llama_logits(base, TEXT, "--lora", adapter)[1], merged, atol=5e-3)
+    np.testing.assert_allclose(llama_logits(base, text, "--lora", adapter)[1], merged, atol=5e-3)
 
 
 @pytest.mark.parametrize("flags", [START, ("--base",)], ids=["computed", "stored"])
@@ -125,14 +179,15 @@ def test_all_that_an_adapter_trains_is_merged(tmp_path, keys):
             "full_attn_idxs": [1, 2, 5, 6],
         },
         MODELS["qwen3_5 text"] | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 8},
+        {"family": "mixtral", "hidden_size": 256, "intermediate_size": 256, "num_local_experts": 8},
+        {"family": "granitemoe", "num_local_experts": 8},
+        MODELS["qwen3_moe"] | {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 4},
+        with_text("qwen3_5_moe", hidden_size=256, shared_expert_intermediate_size=256, intermediate_size=256),
+        with_text("gemma4 moe", intermediate_size=256, moe_intermediate_size=256),
+        MODELS["gpt_oss"],
     ],
 )
 def test_the_bytes_are_llama_quantizes(tmp_path, model):
-    def contents(path):
-        reader = gguf.GGUFReader(path)
-        tensors = {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in reader.tensors}
-        return tensors, reader.fields["general.file_type"].contents()
-
     project = Project(tmp_path, **model)
     exact = whole(project, "fp32", *START)
     for dtype in ("f16", "bf16", "q8_0", "q4_k_m"):

@@ -32,6 +32,13 @@ function gguf.check(job)
       end
     end
   end
+  local terms = stacks.terms_by_module(job.adapters)
+  for _, linear in ipairs(job.model.linears) do
+    if linear.experts and terms[linear.module] then
+      local place = job.recipe.where("adapters." .. terms[linear.module][1].adapter)
+      problem.raise(place, "qlc writes no GGUF adapter for routed experts; %s", remedy)
+    end
+  end
   return architecture
 end
 

@@ -10,10 +10,13 @@ local architectures = {}
 ---@alias Dealing { start?: integer, groups: integer, members: integer, unit: integer }
 ---@alias Dealings table<string, Dealing> by a tensor's kind
 
+---Names that share a module's rows: a run each, or every other row.
+---@alias Division { [integer]: string, alternate?: boolean }
+
 ---@class Architecture
 ---@field name string llama.cpp's
 ---@field base_name? string that of others' files of the model, which an adapter must have, if it differs
----@field modules? table<string, string|string[]> names that differ from MODULES; a list divides the rows
+---@field modules? table<string, string|Division> names that differ from MODULES
 ---@field activation? string the only one that it runs, if not silu
 ---@field dealings? fun(traits: Traits): Dealings, Dealings of rows and of columns, where its order differs
 ---@field biases? boolean it takes them on o_proj and the MLP, and not only on q, k and v
@@ -21,6 +24,7 @@ local architectures = {}
 ---@field head? "tied"|"separate" if it takes only one kind
 ---@field rope_factors? boolean|"always" it takes, or needs, a divisor for each frequency
 ---@field yarn_scale? number what its YaRN multiplies q and k by, if not 1 + ln(factor) / 10
+---@field untruncated_yarn? boolean its released models have it, so llama.cpp's rounded ramp must do
 ---@field unrotated_period? integer the last of every so many layers has no RoPE
 ---@field window_period? integer it has windows: by default, in all but the last of every so many layers
 ---@field lists_windows? boolean it has windows, which `metadata` describes
@@ -39,6 +43,8 @@ architectures.MODULES = {
   ["self_attn.qkv_proj"] = "attn_qkv", ["self_attn.o_proj"] = "attn_output",
   ["mlp.gate_proj"] = "ffn_gate", ["mlp.up_proj"] = "ffn_up", ["mlp.gate_up_proj"] = "ffn_up",
   ["mlp.down_proj"] = "ffn_down",
+  ["mlp.gate"] = "ffn_gate_inp", ["mlp.experts.down_proj"] = "ffn_down_exps",
+  ["mlp.experts.gate_up_proj"] = { "ffn_gate_exps", "ffn_up_exps" },
 }
 local POST_NORMS = {
   post_attention_layernorm = "post_attention_norm", pre_feedforward_layernorm = "ffn_norm",
@@ -67,6 +73,8 @@ local GRANITE = with(LLAMA, {
   name = "granite",
   modules = {
     ["shared_mlp.input_linear"] = { "ffn_gate", "ffn_up" }, ["shared_mlp.output_linear"] = "ffn_down",
+    ["block_sparse_moe.router"] = "ffn_gate_inp", ["block_sparse_moe.experts.down_proj"] = "ffn_down_exps",
+    ["block_sparse_moe.experts.gate_up_proj"] = { "ffn_gate_exps", "ffn_up_exps" },
   },
   scale = function(traits) return traits.layers[1].scale end,
   metadata = function(traits, config)
@@ -105,6 +113,8 @@ local QWEN3_5 = {
     ["linear_attn.A_log"] = "ssm_a", ["linear_attn.dt_bias"] = "ssm_dt.bias",
     ["linear_attn.conv1d"] = "ssm_conv1d", ["linear_attn.norm"] = "ssm_norm",
     ["linear_attn.out_proj"] = "ssm_out",
+    ["mlp.shared_expert.gate_proj"] = "ffn_gate_shexp", ["mlp.shared_expert.up_proj"] = "ffn_up_shexp",
+    ["mlp.shared_expert.down_proj"] = "ffn_down_shexp", ["mlp.shared_expert_gate"] = "ffn_gate_inp_shexp",
   },
   dealings = function(traits) -- value heads that share a key head lie apart
     local delta = traits.delta or { key_heads = 1, heads = 1, key_size = 1, value_size = 1 }
@@ -128,8 +138,26 @@ local QWEN3_5 = {
       ["ssm.group_count"] = delta.key_heads, ["ssm.time_step_rank"] = delta.heads,
       ["ssm.state_size"] = delta.key_size, ["ssm.inner_size"] = delta.heads * delta.value_size,
       ["rope.dimension_sections"] = { (waves + 2) // 3, (waves + 1) // 3, waves // 3, 0 },
+      expert_shared_feed_forward_length = traits.mixture and traits.inner,
       ["ssm.v_head_reordered"] = true, ["rope.mrope_interleaved"] = true, -- for Ollama
     }
+  end,
+}
+local QWEN3_5_MOE = with(QWEN3_5, { name = "qwen35moe" })
+local GPT_OSS = {
+  name = "gpt-oss", biases = true, head = "separate", window_period = 2, untruncated_yarn = true,
+  modules = {
+    post_attention_layernorm = "post_attention_norm", ["self_attn.sinks"] = "attn_sinks.weight",
+    ["mlp.router"] = "ffn_gate_inp", ["mlp.experts.down_proj_bias"] = "ffn_down_exps.bias",
+    ["mlp.experts.gate_up_proj"] = { "ffn_gate_exps", "ffn_up_exps", alternate = true },
+    ["mlp.experts.gate_up_proj_bias"] = { "ffn_gate_exps.bias", "ffn_up_exps.bias", alternate = true },
+  },
+  metadata = function(traits, config, refuse)
+    local clamp = assert(traits.mixture.clamp)
+    if clamp.limit ~= 7 or clamp.sharpness ~= 1.702 then
+      refuse "another swiglu_limit or swiglu_alpha"
+    end
+    return config:flag("attention_bias", true) and {} or refuse "attention without biases"
   end,
 }
 local OLMO = { name = "olmo2", modules = POST_NORMS, head = "separate" }
@@ -143,6 +171,10 @@ local GEMMA4 = with(GEMMA, {
     per_layer_projection_norm = "per_layer_proj_norm", per_layer_input_gate = "inp_gate",
     per_layer_projection = "proj", post_per_layer_input_norm = "post_norm",
     layer_scalar = "layer_output_scale.weight",
+    ["router.norm"] = "ffn_gate_inp.scale", ["router.proj"] = "ffn_gate_inp",
+    ["router.per_expert_scale"] = "ffn_down_exps.scale", pre_feedforward_layernorm_2 = "pre_ffw_norm_2",
+    ["experts.gate_up_proj"] = "ffn_gate_up_exps", ["experts.down_proj"] = "ffn_down_exps",
+    post_feedforward_layernorm_1 = "post_ffw_norm_1", post_feedforward_layernorm_2 = "post_ffw_norm_2",
   }),
   scale = function() return 1 end,
   metadata = function(traits, _, refuse)
@@ -187,7 +219,9 @@ local BY_MODEL_TYPE = {
       ["mlp.c_fc"] = "ffn_up", ["mlp.c_proj"] = "ffn_down",
     },
   },
+  gpt_oss = GPT_OSS,
   granite = GRANITE,
+  granitemoe = with(GRANITE, { name = "granitemoe" }),
   granitemoehybrid = GRANITE,
   lfm2 = LFM2,
   llama = LLAMA,
@@ -205,6 +239,7 @@ local BY_MODEL_TYPE = {
   },
   mistral = LLAMA,
   mistral3 = LLAMA,
+  mixtral = LLAMA,
   olmo2 = OLMO,
   olmo3 = with(OLMO, { window_period = 4, one_theta = true }),
   phi = {
@@ -219,7 +254,10 @@ local BY_MODEL_TYPE = {
   qwen2_5_vl = { name = "qwen2", base_name = "qwen2vl" },
   qwen3 = { name = "qwen3" },
   qwen3_5 = QWEN3_5,
+  qwen3_5_moe = QWEN3_5_MOE,
+  qwen3_5_moe_text = QWEN3_5_MOE,
   qwen3_5_text = QWEN3_5,
+  qwen3_moe = { name = "qwen3moe" },
   qwen3_vl = { name = "qwen3", base_name = "qwen3vl" },
   smollm3 = { name = "smollm3", dealings = interleaved, unrotated_period = 4 },
 }
@@ -237,9 +275,6 @@ end
 function architectures.of(job)
   local own, config = job.recipe.settings.model.architecture, job.model.config
   local model_type, inner = config:get "model_type", config:section("text_config"):get "model_type"
-  if job.model.mixture then
-    architectures.refuse(job, "qlc writes no GGUF files for a mixture of experts")
-  end
   return not own and (BY_MODEL_TYPE[inner or ""] or BY_MODEL_TYPE[model_type])
     or architectures.refuse(job, "qlc has no GGUF description of the architecture %s", own or model_type)
 end

@@ -8,7 +8,7 @@ local file = {}
 
 local VERSION, ALIGNMENT, ARRAY = 3, 32, 9
 
-file.TYPES = { F32 = 0, F16 = 1, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30 }
+file.TYPES = { F32 = 0, F16 = 1, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 }
 
 -- By Lua's name for a value's type: GGUF's number, and string.pack's letters. Integers in lists are signed.
 local SCALARS = { integer = { 4, "I4" }, float = { 6, "f" }, boolean = { 7, "B" }, string = { 8, "s8" } }
@@ -18,7 +18,7 @@ local SIGNED = { 5, "i4" }
 
 ---@class GgufTensor
 ---@field name string
----@field shape integer[] the columns, and then any rows
+---@field shape integer[] the columns, and then any rows and experts
 ---@field type integer
 ---@field write fun(put: fun(bytes: string), stream: file*)
 
@@ -48,7 +48,7 @@ end
 ---@param tensor GgufTensor
 ---@return integer
 local function bytes_of(tensor)
-  return tensors.row_bytes(tensor.type, tensor.shape[1]) * (tensor.shape[2] or 1)
+  return tensors.row_bytes(tensor.type, tensor.shape[1]) * (tensor.shape[2] or 1) * (tensor.shape[3] or 1)
 end
 
 ---@param metadata GgufMetadata

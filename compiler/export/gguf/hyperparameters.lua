@@ -27,11 +27,13 @@ local function divisors(given, frequencies)
   return factors, is_uniform
 end
 
+---@param architecture Architecture
 ---@param traits Traits
 ---@param given? Rope
----@return { factor: number, original: integer }? yarn if llama.cpp's own will do
-local function yarn_of(traits, given)
-  return given and 2 * #given.frequencies == traits.head_size and given.yarn or nil
+---@return Yarn? yarn if llama.cpp's own will do
+local function yarn_of(architecture, traits, given)
+  local yarn = given and 2 * #given.frequencies == traits.head_size and given.yarn
+  return yarn and (yarn.truncates or architecture.untruncated_yarn) and yarn or nil
 end
 
 ---llama.cpp fixes the scale of attention's scores, and that of YaRN, which multiplies both q and k.
@@ -41,7 +43,7 @@ end
 local function query_scales(architecture, traits)
   local theirs, scales = architecture.scale and architecture.scale(traits) or traits.head_size ^ -0.5, {}
   for number, layer in ipairs(traits.layers) do
-    local yarn = yarn_of(traits, layer.rope)
+    local yarn = yarn_of(architecture, traits, layer.rope)
     local rest = yarn and layer.rope.scale / (architecture.yarn_scale or (1 + math.log(yarn.factor) / 10))
       or 1
     scales[number - 1] = layer.scale and layer.scale / theirs * rest ^ 2
@@ -54,11 +56,15 @@ end
 local function add_rope(description, given)
   local keys, factors, is_uniform = description.keys, divisors(given, given.frequencies)
   keys["rope.dimension_count"], keys["rope.freq_base"] = 2 * #factors, given.theta + 0.0
-  local yarn = yarn_of(description.traits, given)
+  local yarn = yarn_of(description.architecture, description.traits, given)
   keys["rope.scaling.attn_factor"] = not yarn and given.scale and given.scale + 0.0 or nil
   if yarn then
     keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", yarn.factor + 0.0
     keys["rope.scaling.original_context_length"] = yarn.original
+    if not yarn.truncates then
+      keys["rope.scaling.yarn_truncate"] = false
+      system.notify "llama.cpp rounds the ends of YaRN's ramp, as in its own files of this model"
+    end
   elseif is_uniform and not given.long_frequencies and description.architecture.rope_factors ~= "always" then
     if factors[1] ~= 1 then
       keys["rope.scaling.type"], keys["rope.scaling.factor"] = "linear", factors[1]
@@ -89,6 +95,22 @@ local function add_windows(description, windowed)
   end
 end
 
+---@param description Description
+---@param mixture MixtureTraits
+local function add_mixture(description, mixture)
+  local keys = description.keys
+  keys.expert_count, keys.expert_used_count = mixture.experts, mixture.chosen
+  keys.expert_feed_forward_length = mixture.inner
+  if not mixture.normalize then
+    description.refuse "norm_topk_prob = false"
+  end
+  for _, layer in ipairs(description.traits.layers) do
+    if not layer.routes then
+      description.refuse "layers without experts"
+    end
+  end
+end
+
 ---@param layers LayerTraits[]
 ---@return LayerTraits? windowed the first with a window
 ---@return Rope? rope of the layers without one, if there are any
@@ -116,7 +138,7 @@ return function(job, architecture, traits, context)
   ---@type table<string, any>
   local keys = {
     block_count = #traits.layers, context_length = context or DEFAULT_CONTEXT, vocab_size = job.tables.size,
-    embedding_length = traits.width, feed_forward_length = traits.inner,
+    embedding_length = traits.width, feed_forward_length = traits.inner or traits.mixture.inner,
     ["attention.head_count"] = traits.heads, ["attention.head_count_kv"] = traits.key_heads,
     ["attention.key_length"] = traits.head_size, ["attention.value_length"] = traits.head_size,
     [("attention.layer_norm%s_epsilon"):format(traits.centered and "" or "_rms")] = traits.eps + 0.0,
@@ -131,6 +153,9 @@ return function(job, architecture, traits, context)
     refuse("the activation " .. traits.activation)
   elseif architecture.caps and not (traits.cap and traits.layers[1].cap) then
     refuse "scores or logits without a soft cap"
+  end
+  if traits.mixture then
+    add_mixture(description, traits.mixture)
   end
   local windowed, usual_rope = survey(traits.layers)
   if usual_rope then

@@ -1,4 +1,4 @@
--- The whole model as one GGUF file, with the adapters merged in. Memory holds one tensor at a time.
+-- The whole model as one GGUF file, with the adapters merged in. Memory holds one matrix at a time.
 local architectures = require "export.gguf.architectures"
 local cards = require "export.cards"
 local describe = require "export.gguf.hyperparameters"
@@ -35,7 +35,8 @@ local function place(job, description, shapes)
   local architecture, traits, list = description.architecture, description.traits, {}
   local function add(parameter, module)
     local shape = shapes[parameter.module .. parameter.suffix] or { parameter.rows, parameter.columns }
-    local rows, sized = shape[1] > 1 and shape[1] or shape[2], { rows = shape[1], columns = shape[2] }
+    local sized = { rows = shape[1] // (parameter.experts or 1), columns = shape[2] }
+    local rows = sized.rows * (parameter.is_vector and sized.columns or 1)
     for _, share in ipairs(shares_of(architecture, traits, module or parameter.module, rows, shape[2])) do
       if parameter.suffix == ".bias" and not (architecture.biases or QKV[share.kind]) then
         description.refuse("a bias on " .. parameter.module)
@@ -100,6 +101,15 @@ local function derive_for_tables(job, dtype)
   return merged.derive(with(job, { adapters = adapters, device = device }))
 end
 
+---@param placed Placed
+---@return integer[]
+local function shape_of(placed)
+  if placed.is_vector then
+    return { placed.row_count // placed.rows, placed.rows > 1 and placed.rows or nil }
+  end
+  return { placed.columns, placed.row_count, placed.experts }
+end
+
 ---@param job Job
 ---@param session Session
 ---@param description Description
@@ -112,20 +122,28 @@ local function tensors_of(job, session, description, dtype)
   for _, placed in ipairs(parameters) do
     has_head_norms = has_head_norms or placed.kind == "attn_q_norm"
   end
-  for index, type in ipairs(types.choose(dtype, parameters, tied)) do
+  for index, type in ipairs(types.choose(dtype, parameters, tied, description.traits)) do
     local placed = parameters[index]
     local name = placed.module .. placed.suffix
-    local shape = placed.rows > 1 and { placed.columns, placed.row_count } or { placed.row_count }
     local how = with(placed, changes_of(description, placed, has_head_norms))
     how.type = type
     local function write(_, stream)
-      if shapes[name] then
+      if placed.experts then
+        merged.begin_stack(job, session, placed.module)
+        for _ = 1, placed.experts do
+          session:advance()
+          problem.at(name, tensors.encode, session, nil, name, stream, how)
+        end
+      elseif shapes[name] then
         local is_table = placed.kind == "token_embd" or placed.kind == "output"
         merged.compute(job, session, is_table and derive_for_tables(job, dtype) or graph, name)
+        problem.at(name, tensors.encode, session, nil, name, stream, how)
+      else
+        problem.at(name, tensors.encode, session, "model", placed.stored or name, stream, how)
       end
-      problem.at(name, tensors.encode, session, not shapes[name] and "model" or nil, name, stream, how)
     end
-    list[#list + 1] = { name = placed.name .. placed.suffix, shape = shape, type = type, write = write }
+    local theirs = placed.name .. (placed.name:find "%.scale$" and "" or placed.suffix)
+    list[#list + 1] = { name = theirs, shape = shape_of(placed), type = type, write = write }
   end
   return list
 end

@@ -12,9 +12,10 @@ local problem = require "host.problem"
 
 ---@param count integer
 ---@param first integer
+---@param step integer
 ---@param dealing? Dealing
 ---@return integer[]
-local function order_of(count, first, dealing)
+local function order_of(count, first, step, dealing)
   local order = {}
   for index = 0, count - 1 do
     local source = index
@@ -23,7 +24,7 @@ local function order_of(count, first, dealing)
       local piece = (index - (dealing.start or 0)) // unit % (groups * dealing.members)
       source = index + (piece % groups * dealing.members + piece // groups - piece) * unit
     end
-    order[index + 1] = first + source
+    order[index + 1] = first + step * source
   end
   return order
 end
@@ -46,11 +47,12 @@ return function(architecture, traits, module, rows, columns)
   end
   for index, kind in ipairs(kinds) do
     local count, moves = rows // #kinds, row_dealings[kind] or #kinds > 1
+    local first, step = (index - 1) * (kinds.alternate and 1 or count), kinds.alternate and #kinds or 1
     shares[index] = {
       kind = kind, name = layer and ("blk.%s.%s"):format(layer, kind) or kind, layer = tonumber(layer or ""),
       row_count = count,
-      row_order = moves and order_of(count, (index - 1) * count, row_dealings[kind]) or nil,
-      column_order = column_dealings[kind] and order_of(columns, 0, column_dealings[kind]),
+      row_order = moves and order_of(count, first, step, row_dealings[kind]) or nil,
+      column_order = column_dealings[kind] and order_of(columns, 0, 1, column_dealings[kind]),
     }
   end
   return shares

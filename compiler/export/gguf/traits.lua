@@ -1,6 +1,5 @@
 -- What a model is like, learned by watching its family build it. So a config's spellings and defaults are
 -- read in one place, and an export describes the model that was trained.
-local builder = require "graph.builder"
 local forward = require "serve.forward"
 local graphs = require "native.graph"
 local with = require "host.with"
@@ -11,7 +10,8 @@ local with = require "host.with"
 ---@field window? integer
 ---@field head_size? integer
 ---@field key_heads? integer
----@field inner? integer of its MLP, if attention is followed by no other activation
+---@field inner? integer of its MLP
+---@field routes? boolean
 ---@field shares_keys? boolean with an earlier layer
 ---@field cap? number
 ---@field rope? Rope of q
@@ -21,13 +21,22 @@ local with = require "host.with"
 ---@field suffix string ".weight" or ".bias"; empty for a tensor with a name of its own, which is `module`
 ---@field rows integer
 ---@field columns integer
+---@field is_vector boolean or a bias for each expert
+---@field experts? integer of a stack, which has a block of rows for each
 ---@field transposed? boolean in the files
+---@field stored? string its name there, if it has another
+
+---@class MixtureTraits: ExpertsOptions
+---@field experts integer
+---@field chosen integer
+---@field inner integer
+---@field normalize? boolean
 
 ---@class Traits
 ---@field parameters Parameter[] in the model's order
 ---@field layers LayerTraits[]
 ---@field width integer
----@field inner integer
+---@field inner? integer
 ---@field heads integer
 ---@field key_heads integer
 ---@field head_size integer
@@ -38,6 +47,7 @@ local with = require "host.with"
 ---@field cap? number of the logits
 ---@field taps? integer of its convolutions
 ---@field delta? { key_heads: integer, heads: integer, key_size: integer, value_size: integer }
+---@field mixture? MixtureTraits
 local Traits = {}
 Traits.__index = Traits
 
@@ -61,12 +71,24 @@ end
 ---@return table<string, function> watchers by the builder's method, whose result and arguments each gets
 local function watchers_for(traits)
   local ropes, rope, read_keys, watch = {}, nil, {}, {}
-  function watch.tensor(_, name, _, rows, columns, options)
+  function watch.tensor(_, name, role, rows, columns, options)
     local suffix = name:match "%.weight$" or name:match "%.bias$" or ""
     local module = name:sub(1, #name - #suffix)
     table.insert(traits.parameters, {
       module = module, suffix = suffix, rows = rows, columns = columns, transposed = options.transposed,
+      is_vector = rows == 1 or role == "bias",
     })
+  end
+  function watch.stored_in(_, _, names, experts)
+    local parameter = traits.parameters[#traits.parameters]
+    parameter.stored, parameter.experts = names[1], experts
+  end
+  function watch.route(_, logits, chosen, options)
+    traits.mixture = { experts = logits.columns, chosen = chosen, normalize = options.normalize }
+  end
+  function watch.experts(_, _, _, inner, _, options)
+    traits.mixture = with(with(traits.mixture, options), { inner = inner })
+    traits.activation, traits.layers[#traits.layers].routes = options.activation or "silu", true
   end
   function watch.rmsnorm(_, module, _, eps, options)
     traits.eps, traits.plus_one[module] = eps, options and options.plus_one
@@ -75,9 +97,10 @@ local function watchers_for(traits)
     traits.eps, traits.centered = eps, true
   end
   function watch.activation(_, name, x)
-    traits.activation, traits.inner = name, x.columns
-    local layer = traits.layers[#traits.layers]
-    layer.inner = layer.inner or x.columns
+    if name ~= "sigmoid" then -- which gates, and is no MLP's
+      local layer = traits.layers[#traits.layers]
+      traits.activation, traits.inner, layer.inner = name, x.columns, layer.inner or x.columns
+    end
   end
   function watch.rope_table(angles, _, given)
     ropes[angles] = given
@@ -109,7 +132,7 @@ end
 return function(model)
   local traits = setmetatable({ parameters = {}, layers = {}, plus_one = {} }, Traits)
   local graph = graphs.new(forward.NO_ROWS, "f32", "f32", 0)
-  local g = builder.new(graph)
+  local g = model:builder(graph)
   for name, watch in pairs(watchers_for(traits)) do
     local method = g[name]
     g[name] = function(self, ...)

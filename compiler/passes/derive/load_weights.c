@@ -78,12 +78,23 @@ const char *piece_name(Graph *graph, const char *pattern, int64_t expert, const 
 // and a suffix.
 static void load_pieces(Graph *graph, const Parameter *weight, const char *suffix, View out) {
     const Pieces *pieces = &weight->pieces;
-    int64_t count = strchr(pieces->names[0], '*') ? weight->experts * pieces->count : 1;
+    bool is_fused = !strchr(pieces->names[0], '*');
+    int64_t count = is_fused ? 1 : weight->experts * pieces->count;
     for (int64_t i = 0; i < count; i++) {
         View part = out.rows == 1 ? view_columns(out, i * out.columns / count, out.columns / count)
                                   : view_rows(out, i * out.rows / count, out.rows / count);
-        EMIT(graph, load, .out = part, .source = "model",
-             .name = piece_name(graph, pieces->names[i % pieces->count], i / pieces->count, suffix));
+        const char *pattern = pieces->names[i % pieces->count];
+        load_fields load = {.out = part,
+                            .source = "model",
+                            .name =
+                                piece_name(graph, pattern, weight->first_expert + i / pieces->count, suffix)};
+        if (is_fused && weight->stored_experts) {
+            int64_t elements = out.rows * out.columns / weight->experts; // of each expert
+            load.columns = graph_buffer(graph, out)->dtype == DTYPE_U8 ? elements : out.columns;
+            load.rows = weight->stored_experts * elements / load.columns;
+            load.first = weight->first_expert * elements;
+        }
+        graph_emit(graph, (Instruction){.op = OP_load, .load = load});
     }
 }
 
@@ -207,6 +218,63 @@ void emit_loading(Graph *graph, const Parameter *weight, View out) {
         quantize_on_loading(graph, weight, &parts);
     if (once)
         dequantize(graph, weight, &parts, out);
+}
+
+// Any double quantization is left out.
+static Parameter part_of_stack(const StackReader *reader, int32_t first) {
+    Parameter part = *reader->stack;
+    part.first_expert = first;
+    part.stored_experts = part.experts;
+    part.experts = MIN(reader->step, part.stored_experts - first);
+    part.exact.rows = part.exact.rows / part.stored_experts * part.experts;
+    part.quantization.double_quant = false;
+    return part;
+}
+
+// What the part has of a list with a number for every so many elements of the stack.
+static View share_of(const Parameter *part, View list, int64_t period) {
+    int64_t elements = part->exact.rows * part->exact.columns;
+    return view_columns(list, elements / part->experts * part->first_expert / period,
+                        divide_up(elements, period));
+}
+
+StackReader stack_reader_open(Graph *graph, const Parameter *stack) {
+    const Quantization *how = &stack->quantization;
+    int64_t elements = stack->exact.rows / stack->experts * stack->exact.columns;
+    bool has_blocks = stack->quantized && how->format <= FORMAT_FP4, twice = has_blocks && how->double_quant;
+    int64_t period = twice ? NF4_BLOCK * NF4_GROUP : has_blocks ? NF4_BLOCK : 1;
+    StackReader reader = {.stack = stack, .step = stack->origin <= ORIGIN_TRANSPOSED ? 1 : stack->experts};
+    while (reader.step < stack->experts && reader.step * elements % period)
+        reader.step++;
+    if (!twice)
+        return reader;
+    reader.shared = add_parts(graph, stack);
+    View scales = graph_temporary(graph, DTYPE_F32, reader.shared.scales);
+    for (int32_t first = 0; first < stack->experts; first += reader.step) {
+        Parameter part = part_of_stack(&reader, first);
+        Storage parts = add_parts(graph, &part);
+        parts.scales = share_of(&part, scales, NF4_BLOCK);
+        quantize_on_loading(graph, &part, &parts);
+    }
+    EMIT(graph, quantize_scales, scales, reader.shared.scales, reader.shared.group_scales,
+         reader.shared.offset);
+    return reader;
+}
+
+View stack_reader_emit(Graph *graph, const StackReader *reader, int32_t first_expert) {
+    Parameter part = part_of_stack(reader, first_expert);
+    View out = graph_temporary(graph, graph->compute, part.exact);
+    if (!reader->shared.offset.buffer) {
+        emit_loading(graph, &part, out);
+        return out;
+    }
+    Storage parts = add_parts(graph, &part);
+    quantize_on_loading(graph, &part, &parts);
+    parts.scales = share_of(&part, reader->shared.scales, NF4_BLOCK);
+    parts.group_scales = share_of(&part, reader->shared.group_scales, NF4_BLOCK * NF4_GROUP);
+    parts.offset = reader->shared.offset;
+    dequantize(graph, &part, &parts, out);
+    return out;
 }
 
 void stage_parameter(Graph *graph, const Parameter *parameter, View out) {

@@ -41,33 +41,14 @@ static View load_factor(Graph *graph, const Adapter *adapter, const AdapterTarge
     return out;
 }
 
-static View merge_into_stack(Graph *graph, const Adapter *adapter, const AdapterTarget *target, View stack,
-                             int64_t experts) {
-    int64_t rank = target->rank, outputs = stack.rows / experts;
-    View a =
-        load_factor(graph, adapter, target, PARAMETER_LORA_A, shape_fixed(experts * rank, stack.columns));
-    View b = emit_b_by_expert(
-        graph, load_factor(graph, adapter, target, PARAMETER_LORA_B, shape_fixed(outputs, experts * rank)),
-        experts);
-    View merged = graph_temporary_like(graph, stack);
-    for (int64_t expert = 0, first = 0; expert < experts; expert++, first += outputs)
-        EMIT(graph, matmul, view_rows(b, first, outputs), view_rows(a, expert * rank, rank),
-             view_rows(stack, first, outputs), view_rows(merged, first, outputs), .alpha = target->scale);
-    return merged;
-}
-
 // As `adapt` has it, each adapter acts on what those before it have made, but takes its norms from the base.
-static View merge_into(Pass *pass, View base, int64_t experts) {
+static View merge_into(Pass *pass, View base) {
     Graph *graph = pass->graph;
     View merged = base;
     FOR_EACH (adapter, pass->learning->adapters) {
         const AdapterTarget *target = adapter_target(adapter, graph->site.module);
         if (!target)
             continue;
-        if (experts) {
-            merged = merge_into_stack(graph, adapter, target, merged, experts);
-            continue;
-        }
         matmul_fields update = {.alpha = target->scale};
         update.a =
             load_factor(graph, adapter, target, PARAMETER_LORA_B, shape_fixed(base.rows, target->rank));
@@ -99,9 +80,45 @@ static void publish_parameter(Graph *graph, const char *module, const char *suff
 static void publish_linear(Pass *pass, const Parameter *weight) {
     Graph *graph = pass->graph;
     graph->site = (Site){BLOCK_LOAD, weight->region, weight->module, AT_END};
-    View merged = merge_into(pass, emit_dense(graph, weight), weight->experts);
-    if (merged.buffer != weight->value.buffer || !is_as_stored(weight, weight->module))
-        publish(graph, weight->module, "weight", merged);
+    bool changes = !is_as_stored(weight, weight->module);
+    FOR_EACH (adapter, pass->learning->adapters)
+        changes |= adapter_target(adapter, weight->module) != NULL;
+    if (changes) // of a stack, this says only that it changes
+        publish(graph, weight->module, "weight",
+                weight->experts ? weight->value : merge_into(pass, emit_dense(graph, weight)));
+}
+
+// A stack can take many GiB, so each expert in turn is written to the same place.
+static void publish_stack(Pass *pass, const Parameter *stack) {
+    Graph *graph = pass->graph;
+    graph->site = (Site){BLOCK_LOAD, stack->region, stack->module, AT_END};
+    int64_t experts = stack->experts, outputs = stack->exact.rows / experts, inputs = stack->exact.columns;
+    LIST(matmul_fields) updates = {0}; // of all the experts
+    FOR_EACH (adapter, pass->learning->adapters) {
+        const AdapterTarget *target = adapter_target(adapter, stack->module);
+        if (!target)
+            continue;
+        int64_t ranks = experts * target->rank;
+        View a = load_factor(graph, adapter, target, PARAMETER_LORA_A, shape_fixed(ranks, inputs));
+        View b = load_factor(graph, adapter, target, PARAMETER_LORA_B, shape_fixed(outputs, ranks));
+        LIST_PUSH(updates,
+                  (matmul_fields){.a = emit_b_by_expert(graph, b, experts), .b = a, .alpha = target->scale});
+    }
+    StackReader reader = stack_reader_open(graph, stack);
+    View out = graph_temporary(graph, graph->compute, shape_fixed(outputs, inputs)), part = {0};
+    for (int32_t expert = 0; expert < experts; expert++) {
+        part = expert % reader.step ? part : stack_reader_emit(graph, &reader, expert);
+        View merged = view_rows(part, expert % reader.step * outputs, outputs);
+        FOR_EACH (all, updates) {
+            matmul_fields own = *all;
+            own.a = view_rows(all->a, expert * outputs, outputs);
+            own.b = view_rows(all->b, expert * all->a.columns, all->a.columns);
+            merged = emit_updated(graph, own, merged);
+        }
+        EMIT(graph, copy, .x = merged, .out = out);
+    }
+    publish(graph, stack->module, "weight", out);
+    free(updates.items);
 }
 
 // An adapter's rows for single tokens have the same role.
@@ -110,7 +127,7 @@ static bool is_models_table(const Graph *graph, const Parameter *parameter) {
            graph->program.buffers.items[parameter->value.buffer].use != USE_ADAPTERS;
 }
 
-void merge_adapters(Pass *pass) {
+static void publish_all(Pass *pass) {
     Graph *graph = pass->graph;
     const Projection *head = graph_linear(graph, graph->head)->projections.items;
     const Parameter *embeddings = graph_parameter(graph, graph->embeddings);
@@ -125,8 +142,17 @@ void merge_adapters(Pass *pass) {
         else if (parameter->role == PARAMETER_NORM ||
                  (is_models_table(graph, parameter) && parameter != embeddings && parameter != outputs))
             publish_parameter(graph, parameter->module, "weight", parameter);
-    FOR_EACH (instruction, graph->program.instructions)
-        if (instruction->block != BLOCK_LOAD)
+}
+
+void merge_adapters(Pass *pass) {
+    const char *stack = pass->learning->merged_stack;
+    FOR_EACH (parameter, pass->graph->parameters)
+        if (stack && parameter->experts && strcmp(parameter->module, stack) == 0)
+            publish_stack(pass, parameter);
+    if (!stack)
+        publish_all(pass);
+    FOR_EACH (instruction, pass->graph->program.instructions)
+        if (stack || instruction->block != BLOCK_LOAD)
             graph_remove(instruction);
 }
 

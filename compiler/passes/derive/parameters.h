@@ -7,6 +7,16 @@
 // Loads one of the model's own. `out` gets its values, unless it stays quantized.
 void emit_loading(Graph *graph, const Parameter *weight, View out);
 
+// Loads a stack a few experts at a time, with the values that loading it whole gives.
+typedef struct {
+    const Parameter *stack;
+    int32_t step;   // experts
+    Storage shared; // the scales, if double quantization makes them depend on all the experts
+} StackReader;
+
+StackReader stack_reader_open(Graph *graph, const Parameter *stack);
+View stack_reader_emit(Graph *graph, const StackReader *reader, int32_t first_expert);
+
 // One of Pieces' names, for an expert and with a suffix.
 const char *piece_name(Graph *graph, const char *pattern, int64_t expert, const char *suffix);
 
