@@ -7,8 +7,8 @@ from pathlib import Path
 ORDER = {
     "kernels": "",
     "runtime": "base format device cluster exec batch store serve train",
-    "compiler": "host recipe hub text losses data graph models adapters passes hardware job planner plan "
-    "review serve export commands",
+    "compiler": "host recipe hub text losses data rewards graph models adapters passes hardware job planner "
+    "plan review serve export commands",
 }
 FOLDERS = [f"{top}/{name}" for top, names in ORDER.items() for name in [*names.split(), ""]]
 SOURCES = {".c", ".h", ".cpp", ".cu", ".cuh", ".lua"}

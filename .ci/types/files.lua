@@ -17,6 +17,7 @@
 ---@field unique_folder fun(prefix: string): string
 ---@field remove_tree fun(path: string)
 ---@field sync fun(file: file*): boolean?, string?
+---@field truncate fun(file: file*, bytes: integer): boolean?, string?
 ---@field folder fun(path: string): string
 ---@field join fun(folder: string, path: string): string
 ---@field absolute fun(path: string): string

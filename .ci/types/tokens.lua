@@ -2,7 +2,7 @@
 -- compiler/data/lua_tokens.c
 
 ---@class TokensWriter
----@field append fun(self: self, ids: string, labels: string, lengths?: integer[], fields?: table)
+---@field append fun(self: self, ids: string, labels: string, lengths?: table, fields?: table, note?: string)
 ---@field ids fun(self: self): integer[]
 ---@field finish fun(self: self, train: integer[], eval: integer[]): string
 
@@ -21,6 +21,7 @@
 ---@field pack fun(list: integer[]): string
 ---@field unpack fun(packed: string): integer[]
 ---@field count_targets fun(packed_labels: string): integer
+---@field prompt_length fun(packed_labels: string): integer
 ---@field compress fun(text: string): string
 ---@field expand fun(stored: string): string
 ---@field shuffle fun(list: integer[], seed: integer)

@@ -11,7 +11,7 @@ local batches = {}
 local BATCH_BYTES = 1 << 17
 local ROW = "<i4i4s1s4" -- position, file, place, JSON text
 local RESULT = "<i4i4s1s1" -- position, file, place, and why the row is dropped or else "" and an EXAMPLE
-local EXAMPLE = "<s4s4s1s4BB" -- ids, labels, segments, fields as JSON, truncated, empty_answer
+local EXAMPLE = "<s4s4s1s4s4BB" -- ids, labels, segments, fields as JSON, note, truncated, empty_answer
 
 ---@class RowOrigin
 ---@field position integer in the order of use
@@ -22,11 +22,13 @@ local EXAMPLE = "<s4s4s1s4BB" -- ids, labels, segments, fields as JSON, truncate
 ---@field segments? integer[]
 ---@field length integer
 ---@field targets integer
+---@field prompt? integer tokens before its last answer, if the loss samples
 
 ---@class PackedExample: ExampleSize an Example whose lists are strings of 32-bit integers
 ---@field ids string
 ---@field labels string
 ---@field fields? table<string, number[]>
+---@field note? string
 ---@field truncated boolean
 ---@field is_piece? boolean of a row that was split
 ---@field empty_answer boolean
@@ -95,7 +97,7 @@ function batches.unpack(packed)
   local ids, labels = tokens.unpack(packed.ids), tokens.unpack(packed.labels)
   return {
     ids = ids, labels = labels,
-    segments = packed.segments, fields = packed.fields, truncated = packed.truncated,
+    segments = packed.segments, fields = packed.fields, note = packed.note, truncated = packed.truncated,
   }
 end
 
@@ -105,7 +107,7 @@ local function write_example(example)
   local segments = example.segments and tokens.pack(example.segments) or ""
   local fields = example.fields and json.encode(example.fields) or ""
   return EXAMPLE:pack(tokens.pack(example.ids), tokens.pack(example.labels), segments, fields,
-    example.truncated and 1 or 0, example.empty_answer and 1 or 0)
+    example.note or "", example.truncated and 1 or 0, example.empty_answer and 1 or 0)
 end
 
 ---@param origin RowOrigin
@@ -125,10 +127,11 @@ end
 ---@return PackedExample
 ---@return integer offset after it
 local function read_example(results, offset)
-  local ids, labels, segments, fields, truncated, empty_answer, after = EXAMPLE:unpack(results, offset)
+  local ids, labels, segments, fields, note, truncated, empty_answer, after =
+    EXAMPLE:unpack(results, offset)
   return {
     ids = ids, labels = labels, segments = segments ~= "" and tokens.unpack(segments) or nil,
-    fields = fields ~= "" and json.decode(fields) or nil,
+    fields = fields ~= "" and json.decode(fields) or nil, note = note ~= "" and note or nil,
     length = #ids // 4, targets = tokens.count_targets(labels),
     truncated = truncated == 1, empty_answer = empty_answer == 1,
   }, after

@@ -14,6 +14,7 @@ local NONE = {}
 ---@field wants_pair boolean
 ---@field has_label? boolean that column is the loss's, and so no answer
 ---@field takes_answers? boolean a prompt with one answer serves as well as a pair
+---@field wants_prompt? boolean and no answer
 ---@field has_template fun(): boolean
 ---@field has_system? boolean some row has that column, so every prompt goes through the template
 
@@ -231,6 +232,26 @@ local ANSWERS = table.move(PAIRS, 1, #PAIRS, 1, {})
 ANSWERS[#ANSWERS + 1] = { "prompt_ids", "completion_ids", read = read_answer_ids }
 table.move(EXAMPLES, 2, #EXAMPLES - 1, #ANSWERS + 1, ANSWERS)
 
+local function read_prompt_ids(cells, _, shape)
+  return { input_ids = cells:read(shape[1]), attention_mask = cells:read "attention_mask" }
+end
+
+local function read_prompt(cells, reading, shape)
+  local prompt = shape[1] == "prompt" and asked(cells, reading, cells:read_spoken "prompt")
+    or alpaca_prompt(cells, reading)
+  return with_extras({ prompt = with_system(prompt, cells) }, cells)
+end
+
+---@type RowShape[]
+local PROMPTS = {
+  { "prompt_ids", read = read_prompt_ids },
+  { "prompt", read = read_prompt },
+  { "messages", read = read_conversation },
+  { "conversations", read = read_conversation },
+  { "instruction", read = read_prompt },
+  { "input_ids", read = read_prompt_ids },
+}
+
 local last = {}
 
 ---@param cells Cells
@@ -285,7 +306,11 @@ end
 local function refuse_shapeless(cells, reading)
   local row, settings = cells.row, cells.settings
   local guess = columns.guess(reading.has_label and with(row, { [cells.names.label or ""] = false }) or row)
-  if reading.takes_answers then
+  if reading.wants_prompt then
+    local question = (guess or columns.guess(with(row, { completion = "?" })) or { names = {} }).names.prompt
+    local asking = question and { names = { prompt = question }, unused = {} }
+    rows.refuse_columns(row, settings, "this loss needs rows with a prompt", asking)
+  elseif reading.takes_answers then
     local need = "this loss needs rows with prompt, completion and label, or with chosen and rejected"
     rows.refuse_columns(row, settings, need, guess and guess.names.completion and guess or nil)
   elseif reading.wants_pair then
@@ -304,7 +329,8 @@ end
 ---@return table row with the standard columns of one shape, and no others
 ---@return RowShape
 function dialects.standardize(cells, reading)
-  local shapes = reading.takes_answers and ANSWERS or reading.wants_pair and PAIRS or EXAMPLES
+  local shapes = reading.wants_prompt and PROMPTS or reading.takes_answers and ANSWERS
+    or reading.wants_pair and PAIRS or EXAMPLES
   local shape = choose_shape(cells, shapes) or refuse_shapeless(cells, reading)
   cells:refuse_nulls(shape)
   return shape.read(cells, reading, shape), shape

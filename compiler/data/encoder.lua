@@ -7,6 +7,7 @@ local losses = require "losses"
 local messages = require "data.messages"
 local preference_pairs = require "data.pairs"
 local problem = require "host.problem"
+local prompts = require "data.prompts"
 local rows = require "data.rows"
 local scored = require "data.scored"
 local summaries = require "data.summary"
@@ -19,6 +20,7 @@ local encoder = {}
 ---@field labels integer[] unshifted, and -100 where not trained
 ---@field segments? integer[] a pair's: the lengths of its prompt and of its answers, which follow in `ids`
 ---@field fields? table<string, number[]> those that its loss declares
+---@field note? string kept with it in the token file
 ---@field truncated? boolean
 ---@field empty_answer? boolean it trains the model to say nothing
 
@@ -220,7 +222,10 @@ function encoder.new(recipe, source, config)
     return chats.find(recipe, source, encoding.vocabulary()) ~= nil
   end)
   return function(row)
-    if as_pair then
+    if prompts.wanted_by(recipe.settings.loss) then
+      local ids = row.input_ids and BY_SHAPE.input_ids(row, encoding).ids
+      return prompts.encode(row, ids, encoding, recipe.settings.loss)
+    elseif as_pair then
       local example, reason = preference_pairs.encode(row, encoding, recipe.settings)
       if example then -- an empty answer may well be the worse one
         local answer = row.chosen or row.completion or row.messages

@@ -8,6 +8,7 @@ local mixing = require "data.mixing"
 local pipeline = require "data.pipeline"
 local preference_pairs = require "data.pairs"
 local problem = require "host.problem"
+local prompts = require "data.prompts"
 local samples = require "data.samples"
 local summaries = require "data.summary"
 local system = require "native.system"
@@ -33,7 +34,8 @@ local function synthesize(recipe, config, visitor)
     problem.raise(recipe.where "data", format, settings.examples, settings.length, MAX_SYNTHETIC_TOKENS)
   end
   visitor.begin { train = settings.examples, eval = 0, skipped = 0, unread = {} }
-  local untrained = losses.find(recipe.settings.loss).labels and settings.length
+  local has_no_targets = losses.find(recipe.settings.loss).labels or prompts.wanted_by(recipe.settings.loss)
+  local untrained = has_no_targets and settings.length
     or recipe.settings.loss.on == "all" and 0 or settings.prompt_length
   local declared = fields.of(recipe.settings.loss)
   local common = tokens.random_ids(settings.seed, 0, settings.shared_length, config.vocab_size)
@@ -161,13 +163,15 @@ function data.prepare(recipe, source, config, tokens_path, observe, observed)
   -- These wait for their neighbours, and so every epoch has the first one's order.
   local judged = unpaired.wanted_by(recipe.settings.loss) and {}
   local summary = summaries.new(not judged and settings.shuffle or false)
-  local sizes, keys = { length = {}, targets = {}, segments = {} }, sources[2] and {}
+  local sizes, keys = { length = {}, targets = {}, segments = {}, prompt = {} }, sources[2] and {}
+  local is_sampled = losses.find(recipe.settings.loss).sampling
 
   local function store(example)
-    writer:append(example.ids, example.labels, example.segments, example.fields)
+    writer:append(example.ids, example.labels, example.segments, example.fields, example.note)
+    example.prompt = is_sampled and tokens.prompt_length(example.labels)
     local count = #sizes.length + 1
     sizes.length[count], sizes.targets[count] = example.length, example.targets
-    sizes.segments[count] = example.segments
+    sizes.segments[count], sizes.prompt[count] = example.segments, example.prompt
     return count - 1
   end
 
@@ -201,8 +205,10 @@ function data.prepare(recipe, source, config, tokens_path, observe, observed)
   for _, split in ipairs(SPLITS) do
     for _, number in ipairs(numbers[split]) do
       local at = number + 1
-      local size = { length = sizes.length[at], targets = sizes.targets[at], segments = sizes.segments[at] }
-      summaries.count(summary, split, size)
+      summaries.count(summary, split, {
+        length = sizes.length[at], targets = sizes.targets[at], segments = sizes.segments[at],
+        prompt = sizes.prompt[at],
+      })
     end
   end
   summary.ids, summary.sample = writer:ids(), samples.steps(recipe, parts)

@@ -13,6 +13,7 @@ local TOKEN_BYTES = 4
 ---@class LengthRule
 ---@field max_length integer
 ---@field overlong? "truncate"|"split"|"drop"|"error" absent if max_length is the model's and nothing was said
+---@field answer_tokens? integer that must still fit behind a prompt
 
 ---@param value any
 ---@return table
@@ -134,8 +135,12 @@ end
 ---@return PackedExample[] examples
 ---@return string? reason why there is none
 function lengths.fit(example, rule, place)
-  if lengths.of(example) <= rule.max_length then
+  if lengths.of(example) + (rule.answer_tokens or 0) <= rule.max_length then
     return { example }
+  elseif rule.answer_tokens and rule.overlong ~= "drop" then
+    local format = 'the prompt has %d tokens and its answer up to %d, but the model has only %d positions. '
+      .. 'Lower max_new_tokens, or put this in dataset { ... }:\n  overlong = "drop"'
+    problem.raise(place, format, example.length, rule.answer_tokens, rule.max_length)
   end
   return problem.at(place, BY_RULE[rule.overlong] or refuse_beyond_context, example, rule.max_length)
 end

@@ -52,19 +52,21 @@ static void *push_values(lua_State *lua, Field field, size_t length) {
     return values;
 }
 
-// writer:append(ids, labels, [lengths], [fields]): the ids and labels are as `pack` gives them. One segment
-// needs no length. `fields` has a list of numbers by name, row after row.
+// writer:append(ids, labels, [lengths], [fields], [note]): the ids and labels are as `pack` gives them. One
+// segment needs no length. `fields` has a list of numbers by name, row after row.
 static int append(lua_State *lua) {
     Writer *writer = check_writer(lua);
-    size_t bytes, label_bytes;
-    lua_settop(lua, 5);
+    size_t bytes, label_bytes, note_bytes;
+    lua_settop(lua, 6);
+    const char *note = luaL_optlstring(lua, 6, "", &note_bytes);
     Example example = {writer->segments,
                        writer->segment_count,
                        (const void *)luaL_checklstring(lua, 2, &bytes),
                        (const void *)luaL_checklstring(lua, 3, &label_bytes),
                        writer->fields,
                        writer->field_count,
-                       NULL};
+                       .note = note,
+                       .note_bytes = (int32_t)MIN(note_bytes, INT32_MAX)};
     luaL_argcheck(lua, label_bytes == bytes, 3, "expected a label for each id");
     check_lengths(lua, writer, bytes / sizeof(int32_t));
     for (int32_t i = 0; i < writer->field_count; i++)
@@ -238,6 +240,9 @@ static void push_example(lua_State *lua, const Example *example, int32_t length)
     json_object_object_add(fields, "labels", integer_list(example->labels, length));
     json_object_object_add(fields, "segments", integer_list(lengths, example->segment_count));
     json_object_object_add(fields, "fields", own_fields(example));
+    if (example->note_bytes)
+        json_object_object_add(fields, "note",
+                               json_object_new_string_len(example->note, example->note_bytes));
     host_push_json(lua, fields);
     json_object_put(fields);
 }
@@ -327,6 +332,14 @@ static int unpack(lua_State *lua) {
     return 1;
 }
 
+// prompt_length(packed_labels): the tokens before the last run of targets.
+static int measure_prompt(lua_State *lua) {
+    size_t bytes;
+    const int32_t *labels = (const void *)luaL_checklstring(lua, 1, &bytes);
+    lua_pushinteger(lua, prompt_length(labels, (int32_t)(bytes / sizeof *labels)));
+    return 1;
+}
+
 // count_targets(packed_labels): nothing predicts the first token, so it is never one.
 static int count_targets(lua_State *lua) {
     size_t bytes;
@@ -376,6 +389,7 @@ int native_open_tokens(lua_State *lua) {
         {"pack", pack},
         {"unpack", unpack},
         {"count_targets", count_targets},
+        {"prompt_length", measure_prompt},
         {"compress", compress},
         {"expand", expand},
         {NULL, NULL},

@@ -6,12 +6,13 @@ local dialects = require "data.dialects"
 local encoder = require "data.encoder"
 local fields = require "data.fields"
 local files = require "native.files"
-local identity_of = require "data.identity"
+local identity_of = require "recipe.identity"
 local json = require "native.json"
 local lengths = require "data.lengths"
 local losses = require "losses"
 local preference_pairs = require "data.pairs"
 local problem = require "host.problem"
+local prompts = require "data.prompts"
 local sandbox = require "recipe.sandbox"
 local selection = require "data.selection"
 local tokens = require "native.tokens"
@@ -48,7 +49,10 @@ local function narrowed(recipe, config)
         files = false, eval = false, max_length = rule.max_length or false, overlong = rule.overlong or false,
         empty_answers = false, name = false, weight = false,
       }),
-      loss = { kind = settings.loss.kind, on = settings.loss.on, labels = settings.loss.labels },
+      loss = {
+        kind = settings.loss.kind, on = settings.loss.on, labels = settings.loss.labels,
+        chat_template_kwargs = settings.loss.chat_template_kwargs,
+      },
       model = { chat_template = settings.model.chat_template },
     },
   }
@@ -107,6 +111,7 @@ function pipeline.row_encoder(recipe, source, config, has_system)
   local wants_pair = preference_pairs.wanted_by(recipe.settings.loss)
   local reading = { wants_pair = wants_pair, has_template = has_template, has_system = has_system }
   reading.takes_answers = unpaired.wanted_by(recipe.settings.loss)
+  reading.wants_prompt = prompts.wanted_by(recipe.settings.loss)
   local declared = fields.of(recipe.settings.loss)
   for _, field in ipairs(declared) do
     reading.has_label = reading.has_label or field.name == "label"
@@ -169,6 +174,8 @@ function pipeline.run(recipe, source, config, located, visitor)
   end
 
   local begun, row_rule = false, lengths.rule(recipe.settings.data, config)
+  row_rule.answer_tokens = prompts.wanted_by(recipe.settings.loss) and not recipe.settings.data.max_length
+    and recipe.settings.loss.max_new_tokens or nil
   local document_rule = lengths.rule(recipe.settings.data, config, true)
   local empty_answers = recipe.settings.data.empty_answers
   local function consume(chunk)

@@ -5,7 +5,7 @@ local samples = {}
 
 local MOST_STEPS, MOST_ROWS, MOST_BYTES = 32, 4096, 32 << 20 -- of each source
 
----@alias SampledExample { ids: string, targets: integer, segments: integer[]? }
+---@alias SampledExample { ids: string, targets: integer, segments: integer[]?, prompt: integer? }
 
 ---@class Sampler what is kept of one source
 ---@field examples table<integer, SampledExample> by number
@@ -28,7 +28,9 @@ end
 ---@param example PackedExample
 function samples.offer(sampler, position, number, example)
   if (position - 1) // sampler.step_rows % sampler.stride == 0 and sampler.bytes < MOST_BYTES then
-    sampler.examples[number] = { ids = example.ids, targets = example.targets, segments = example.segments }
+    sampler.examples[number] = {
+      ids = example.ids, targets = example.targets, segments = example.segments, prompt = example.prompt,
+    }
     sampler.bytes = sampler.bytes + #example.ids
   end
 end

@@ -8,6 +8,7 @@ local holdout = require "data.holdout"
 local json = require "native.json"
 local preference_pairs = require "data.pairs"
 local problem = require "host.problem"
+local prompts = require "data.prompts"
 local tokens = require "native.tokens"
 local unpaired = require "data.unpaired"
 local unread = require "data.unread"
@@ -56,6 +57,7 @@ local function batch_scanner(recipe, inputs)
   local settings = recipe.settings.data
   local reading = { wants_pair = preference_pairs.wanted_by(recipe.settings.loss), has_template = always }
   reading.takes_answers = unpaired.wanted_by(recipe.settings.loss)
+  reading.wants_prompt = prompts.wanted_by(recipe.settings.loss)
   local declared = fields.of(recipe.settings.loss)
   return function(batch)
     local found, judged, settled = { unread = {} }, nil, nil
@@ -72,7 +74,8 @@ local function batch_scanner(recipe, inputs)
       local has_shape, standard, shape = pcall(dialects.standardize, cells, reading)
       if has_shape and cells.names ~= settled then
         fields.read(declared, cells, standard)
-        add_names(found.unread, unread.check(cells, standard))
+        -- Rewards see every column.
+        add_names(found.unread, reading.wants_prompt and {} or unread.check(cells, standard))
         found.has_system = found.has_system or standard.prompt and cells:has "system" or nil
         local is_settled = cells.names ~= judged and unread.is_settled(cells, shape, found.unread)
         judged, settled = cells.names, is_settled and cells.names or nil

@@ -9,6 +9,7 @@ local summaries = {}
 ---@field tokens integer
 ---@field targets integer trained tokens; an example's first is never one
 ---@field lengths integer[] in the split's order
+---@field prompts? integer[] likewise, what precedes each one's last answer, if the loss samples
 ---@field prompt_tokens? integer of pairs, which `tokens` and `lengths` count once
 ---@field unseen_keys? number over all queries: those of a pair's other answer
 
@@ -36,6 +37,7 @@ local REASONS = {
   { "equal", "whose answers are equal" },
   { "cut_equal", "whose answers differ only past max_length" },
   { "empty", "with an empty answer" },
+  { "no_prompt", "with an empty prompt" },
   { "untrained", "with no token to train" },
   { "trained_elsewhere", "held out of one source but trained in another" },
 }
@@ -107,6 +109,10 @@ function summaries.count(summary, split, example)
   counts.lengths[counts.examples] = example.length
   counts.tokens = counts.tokens + example.length
   counts.targets = counts.targets + example.targets
+  if example.prompt then
+    counts.prompts = counts.prompts or {}
+    counts.prompts[counts.examples] = example.prompt
+  end
   if example.segments then
     local prompt, chosen, rejected = table.unpack(example.segments)
     counts.prompt_tokens = (counts.prompt_tokens or 0) + prompt

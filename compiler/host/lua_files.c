@@ -136,6 +136,13 @@ static int sync_file(lua_State *lua) {
     return luaL_fileresult(lua, fflush(stream) == 0 && fsync(fileno(stream)) == 0, NULL);
 }
 
+// truncate(file, bytes): of an open one; it gives what `sync` does.
+static int truncate_file(lua_State *lua) {
+    FILE *stream = ((luaL_Stream *)luaL_checkudata(lua, 1, LUA_FILEHANDLE))->f;
+    off_t bytes = luaL_checkinteger(lua, 2);
+    return luaL_fileresult(lua, fflush(stream) == 0 && ftruncate(fileno(stream), bytes) == 0, NULL);
+}
+
 static int folder(lua_State *lua) {
     return host_push_owned(lua, path_folder(luaL_checkstring(lua, 1)));
 }
@@ -181,6 +188,7 @@ int native_open_files(lua_State *lua) {
         {"unique_folder", unique_folder},
         {"remove_tree", remove_tree},
         {"sync", sync_file},
+        {"truncate", truncate_file},
         {"folder", folder},
         {"join", join},
         {"absolute", absolute},

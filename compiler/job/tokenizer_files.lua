@@ -2,6 +2,7 @@
 -- spaced is left out, and so is what they say about padding, lengths and paths.
 local files = require "native.files"
 local json = require "native.json"
+local problem = require "host.problem"
 local system = require "native.system"
 local with = require "host.with"
 
@@ -27,10 +28,10 @@ local function read(source, name)
   return path and files.read(path, MAX_FILE_BYTES) or ""
 end
 
----@param recipe Recipe
+---@param has_template any the recipe has one of its own
 ---@param source Source
 ---@return table<string, string>
-local function hashes_of(recipe, source)
+local function hashes_of(has_template, source)
   local parts, templates, stored = {}, {}, nil
   for index, name in ipairs(JSON_FILES) do
     local text = read(source, name)
@@ -44,7 +45,7 @@ local function hashes_of(recipe, source)
     templates[index] = read(source, name)
   end
   templates[1] = templates[1] == "" and stored or templates[1]
-  local template = not recipe.settings.model.chat_template and "#" .. system.hash(json.encode(templates))
+  local template = not has_template and "#" .. system.hash(json.encode(templates))
   return { [TOKENIZER] = "#" .. system.hash(table.concat(parts)), [TEMPLATE] = template or nil }
 end
 
@@ -53,7 +54,16 @@ end
 function tokenizer_files.record(job)
   local recipe, source = job.recipe, job.model.source
   local has_tokenizer = recipe.settings.data.kind ~= "synthetic" and source:file(JSON_FILES[1])
-  return has_tokenizer and hashes_of(recipe, source) or {}
+  return has_tokenizer and hashes_of(recipe.settings.model.chat_template, source) or {}
+end
+
+---@param recorded table<string, any> by `record`
+---@param source Source
+function tokenizer_files.require_same(recorded, source)
+  local path = source:required_file(JSON_FILES[1])
+  if recorded[TOKENIZER] and recorded[TOKENIZER] ~= hashes_of(true, source)[TOKENIZER] then
+    problem.raise(path, "the tokenizer has changed since the plan was compiled; compile it again")
+  end
 end
 
 ---@param settings table<string, any> to compare with a stamp's
@@ -62,7 +72,8 @@ end
 ---@param source? Source nil leaves its files uncompared
 ---@return table<string, any> settings with the hashes as they are now, if the run recorded them
 function tokenizer_files.current(settings, recorded, recipe, source)
-  local now = recorded[TOKENIZER] and source and source:file(JSON_FILES[1]) and hashes_of(recipe, source)
+  local now = recorded[TOKENIZER] and source and source:file(JSON_FILES[1])
+      and hashes_of(recipe.settings.model.chat_template, source)
     or recorded
   return with(settings, { [TOKENIZER] = now[TOKENIZER] or false, [TEMPLATE] = now[TEMPLATE] or false })
 end

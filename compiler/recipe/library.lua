@@ -2,6 +2,7 @@
 -- It has no metatables or coroutines, so a recipe's code runs only when qlc calls it, under the limits.
 local json = require "native.json"
 local limits = require "host.limits"
+local patterns = require "recipe.patterns"
 local problem = require "host.problem"
 local system = require "native.system"
 
@@ -170,6 +171,7 @@ function library.globals()
     string = copy_of("string", string, STRING_CHANGES),
     table = copy_of("table", table, { sort = stable_sort }),
     utf8 = copy_of("utf8", utf8, {}),
+    lpeg = copy_of("lpeg", patterns.library, {}),
   }
 end
 

@@ -25,10 +25,11 @@ end
 ---@param field? SchemaField
 ---@param text string
 ---@param origin RecipeOrigin
+---@param included Included
 ---@return RecipeNode?
-local function read_value(field, text, origin)
+local function read_value(field, text, origin, included)
   local function evaluate()
-    return vocabulary.evaluate(text, origin)
+    return vocabulary.evaluate(text, origin, included)
   end
   if text == "nil" then
     return nil
@@ -47,8 +48,9 @@ end
 
 ---@param recipe RecipeNode
 ---@param assignment string
+---@param included Included
 ---@return RecipeNode
-function overrides.apply(recipe, assignment)
+function overrides.apply(recipe, assignment, included)
   local key, text = assignment:match "^([%w_.-]+)=(.*)$"
   if not key or ("." .. key .. "."):find("..", 1, true) then
     local format = "--set %s: expected KEY=VALUE, such as train.global_batch=32"
@@ -61,7 +63,7 @@ function overrides.apply(recipe, assignment)
     leaf = leaf.children[part]
   end
   function leaf.resolve(field)
-    return read_value(field, text, changes.origin)
+    return read_value(field, text, changes.origin, included)
   end
   return assert(derive.merge(vocabulary.RECIPE, recipe, changes))
 end

@@ -3,9 +3,11 @@ local json = require "native.json"
 local library = require "recipe.library"
 local limits = require "host.limits"
 local native_limits = require "native.limits"
+local patterns = require "recipe.patterns"
 local problem = require "host.problem"
 local source = require "recipe.source"
 local suggest = require "host.suggest"
+local system = require "native.system"
 
 local sandbox = {}
 
@@ -19,12 +21,16 @@ local MAX_ROW_DEPTH = 64
 local written = setmetatable({}, { __mode = "k" })
 ---@type table<function, function>
 local originals = setmetatable({}, { __mode = "k" })
+---@type table<string, string>
+local texts = {} -- by the names of their chunks
+---@type table<function, string[]>
+local words = setmetatable({}, { __mode = "k" })
 local loading = false
 local STRING_METATABLE = getmetatable ""
 
 local RESTORE = setmetatable({}, {
   __close = function()
-    STRING_METATABLE.__index, loading = string, false
+    STRING_METATABLE.__index, loading, patterns.recording = string, false, false
   end,
 })
 
@@ -33,7 +39,7 @@ local RESTORE = setmetatable({}, {
 ---@param action function
 ---@param ... any
 ---@return any
-local function enter(place, action, ...)
+function sandbox.call(place, action, ...)
   local _ <close> = RESTORE
   STRING_METATABLE.__index = library.string_methods
   return (limits.call(place, action, ...))
@@ -44,8 +50,8 @@ end
 ---@param action function
 ---@return any
 function sandbox.load(place, action)
-  loading = true
-  return enter(place, action)
+  loading, patterns.recording = true, true
+  return sandbox.call(place, action)
 end
 
 ---What leaves the sandbox is read without limits, so it must be as simple as JSON.
@@ -75,7 +81,7 @@ function sandbox.row_function(action, place)
     return check_plain(action(row), 0)
   end
   local function wrapped(row)
-    return enter(place, checked, row)
+    return sandbox.call(place, checked, row)
   end
   originals[wrapped] = action
   return wrapped
@@ -85,6 +91,14 @@ end
 ---@return function action to be inspected, never called
 function sandbox.unwrapped(wrapped)
   return originals[wrapped]
+end
+
+---@param action function
+---@return string[]? tokens of its text; nil unless a recipe wrote it
+function sandbox.words_of(action)
+  local text = texts[debug.getinfo(action, "S").source]
+  words[action] = words[action] or text and source.function_tokens(source.tokens(text), action)
+  return words[action]
 end
 
 ---@return boolean loading false while a function of a row runs
@@ -157,6 +171,7 @@ end
 ---@return any value what the file returns
 function sandbox.run_file(path, text, vocabulary)
   compile(path, text, {}) -- only valid Lua can be instrumented
+  texts["=" .. path] = text
   local instrumented, layouts = source.instrument(text)
   local chunk = compile(path, instrumented, environment(vocabulary))
   return (chunk(function(number, container)
@@ -169,7 +184,9 @@ end
 ---@param vocabulary table<string, function>
 ---@return any
 function sandbox.evaluate(expression, vocabulary)
-  local chunk, message = load("return " .. expression, "@--set", "t", environment(vocabulary))
+  local name = "@--set " .. system.hash(expression)
+  texts[name] = "return " .. expression
+  local chunk, message = load(texts[name], name, "t", environment(vocabulary))
   if not chunk then
     error(source.explain(expression, 1, tostring(message)), 0)
   end

@@ -66,7 +66,7 @@ end
 function source.instrument(text)
   -- A closing variable rules out tail calls, which would forget the line of a `return`.
   local pieces, layouts, stack = { "local qlc_mark, qlc_frame <close> = ...; " }, {}, {}
-  local position, line, counted, in_parameters = 1, 1, 1, false
+  local position, line, counted, in_parameters, functions = 1, 1, 1, false, 0
   while true do
     local start, token, after = TOKEN:match(text, position)
     if not start then
@@ -83,9 +83,9 @@ function source.instrument(text)
     elseif token == "}" then
       stack[#stack], token = nil, "}))"
     elseif token == "function" then
-      in_parameters = true
+      in_parameters, functions = true, functions + 1
     elseif token == ")" and in_parameters then
-      token, in_parameters = ") local qlc_frame <close> = nil; ", false
+      token, in_parameters = (") local qlc_frame_%d <close> = nil; "):format(functions), false
     end
     pieces[#pieces + 1] = text:sub(position, start - 1) .. token
     position = after
@@ -100,6 +100,29 @@ function source.tokens(text)
   while token do
     tokens[#tokens + 1] = token
     _, token, after = TOKEN:match(text, after)
+  end
+  return tokens
+end
+
+local BLOCKS = { ["function"] = 1, ["if"] = 1, ["do"] = 1, ["end"] = -1 }
+
+---Only the name of a local tells apart two functions of one line, and a dump has those of inner ones too.
+---@param tokens string[] of a whole text
+---@param action function made by that text
+---@return string[] tokens the function's own, or all if the text was not instrumented
+function source.function_tokens(tokens, action)
+  local number, own, depth = math.huge, {}, 0
+  for digits in string.dump(action):gmatch "qlc_frame_(%d+)" do
+    number = math.min(number, tonumber(digits) --[[@as integer]])
+  end
+  for _, token in ipairs(tokens) do
+    number = token == "function" and number - 1 or number
+    if number <= 0 then
+      own[#own + 1], depth = token, depth + (BLOCKS[token] or 0)
+      if depth == 0 then
+        return own
+      end
+    end
   end
   return tokens
 end

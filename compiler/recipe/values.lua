@@ -2,6 +2,7 @@
 local files = require "native.files"
 local problem = require "host.problem"
 local sandbox = require "recipe.sandbox"
+local scores = require "recipe.scores"
 local selectors = require "recipe.selectors"
 local suggest = require "host.suggest"
 local tree = require "recipe.tree"
@@ -16,7 +17,7 @@ local BOUNDS = { { "min", "at least" }, { "above", "above" }, { "max", "at most"
 ---@class ValueKind
 ---@field expected? string
 ---@field textual? boolean takes nothing but strings
----@field read? fun(value: any, field: SchemaField, origin: RecipeOrigin): any the setting; nil refuses
+---@field read? fun(value: any, field: SchemaField, origin: RecipeOrigin, node: RecipeNode): any nil refuses
 
 ---@type table<string, ValueKind>
 local kinds = {}
@@ -135,6 +136,24 @@ function kinds.callback.read(value, _, origin)
   return type(value) == "function" and sandbox.row_function(value, origin.place) or nil
 end
 
+kinds.score = { expected = "a function" }
+function kinds.score.read(value, _, origin)
+  return type(value) == "function" and scores.register(value, origin.place) or nil
+end
+
+kinds.variables = { expected = "a table of strings, numbers and booleans, by name" }
+function kinds.variables.read(_, _, _, node)
+  local variables = node.children and not node.constructor and {} or nil
+  for name, child in pairs(variables and node.children or {}) do
+    local is_plain = type(child.value) == "boolean" or read_text(child.value) or read_number(child.value, {})
+    if not (read_text(name) and is_plain) then
+      return nil
+    end
+    variables[name] = child.value
+  end
+  return variables
+end
+
 kinds.model = { expected = "a folder or a hub id", textual = true }
 function kinds.model.read(value, _, origin)
   if not read_text(value) then
@@ -189,7 +208,7 @@ end
 ---@param node RecipeNode
 ---@return any setting nil if the field does not take the value
 function values.read(field, node)
-  return (kinds[field.kind].read(node.value, field, node.origin))
+  return (kinds[field.kind].read(node.value, field, node.origin, node))
 end
 
 ---@param field SchemaField

@@ -103,19 +103,23 @@ local function refuse_cycle(chain, path)
   end
 end
 
+---@alias Included table<string, { text: string, included: Included }> by the names that `include` was given
+
 ---@param chain string[]
+---@param included Included a file that is not yet among them is read, and added
 ---@return function
-local function includer(chain)
+local function includer(chain, included)
   return function(name)
     if not sandbox.is_loading() then -- cached tokens would outlive a change to the file
-      error "include cannot be called from format; call it at the top of the file"
+      error "include cannot be called from format or a reward; call it at the top of the file"
     elseif type(name) ~= "string" or not name:find "^[^\0]*%.lua$" then
       error("include takes the path of a .lua file, found " .. tree.describe(argument_node(name)))
     end
     local path = tree.path({ file = chain[#chain] }, name)
     refuse_cycle(chain, path)
-    local text = problem.at((sandbox.caller() or outside_files).place, source.read, path)
-    local value = vocabulary.run_file(path, text, chain)
+    included[name] = included[name]
+      or { text = problem.at((sandbox.caller() or outside_files).place, source.read, path), included = {} }
+    local value = vocabulary.run_file(path, included[name].text, chain, included[name].included)
     local node = sealed[value]
     if value == nil then
       error(path .. " returns nothing")
@@ -125,9 +129,10 @@ local function includer(chain)
 end
 
 ---@param chain string[]
+---@param included Included
 ---@return table<string, function>
-local function functions(chain)
-  local result = { include = includer(chain) }
+local function functions(chain, included)
+  local result = { include = includer(chain, included) }
   for name in pairs(stdlib.constructors) do
     result[name] = constructor(name)
   end
@@ -137,19 +142,21 @@ end
 ---@param path string
 ---@param text string
 ---@param outer string[] the files that led to this one
+---@param included Included
 ---@return any
-function vocabulary.run_file(path, text, outer)
+function vocabulary.run_file(path, text, outer, included)
   local chain = table.move(outer, 1, #outer, 1, {})
   chain[#chain + 1] = path
-  return sandbox.run_file(path, text, functions(chain))
+  return sandbox.run_file(path, text, functions(chain, included))
 end
 
 ---@param expression string
 ---@param origin RecipeOrigin
+---@param included Included
 ---@return RecipeNode
-function vocabulary.evaluate(expression, origin)
+function vocabulary.evaluate(expression, origin, included)
   outside_files = origin
-  return vocabulary.to_node(sandbox.evaluate(expression, functions {}), origin)
+  return vocabulary.to_node(sandbox.evaluate(expression, functions({}, included)), origin)
 end
 
 return vocabulary

@@ -120,14 +120,14 @@ static bool find_prefixes(Packer *packer, Placement *placements, size_t count, E
     return true;
 }
 
-// Packs the examples first to first + count of `order`, or of the split itself if that is NULL. An evaluation
-// looks for prefixes among a step's worth of them at a time.
-static bool pack(Packer *packer, Split split, const uint32_t *order, size_t first, size_t count,
-                 Error *error) {
+// An evaluation looks for prefixes among a step's worth of examples at a time.
+static bool pack(Packer *packer, Selection selection, Error *error) {
+    size_t count = selection.count;
+    Split split = selection.split;
     begin_batch(packer, NULL, count);
     packer->split = split;
     for (size_t i = 0; i < count; i++) {
-        uint32_t example = order ? order[first + i] : (uint32_t)(first + i);
+        uint32_t example = selection_at(selection, i);
         LIST_PUSH(packer->dealer.placements,
                   (Placement){example, .size = tokens_size(packer->tokens, split, example)});
     }
@@ -146,13 +146,16 @@ bool packer_prepare_list(Packer *packer, const Example *examples, size_t count, 
         if (!example_size(&examples[i], &placement.size, error) ||
             !check_example(packer, placement.size, error))
             return false;
+        placement.root = examples[i].ids;
         LIST_PUSH(packer->dealer.placements, placement);
     }
+    if (packer->roots)
+        placements_sort_by_root(packer->dealer.placements.items, count);
     share_out(packer);
     return true;
 }
 
-bool packer_prepare_step(Packer *packer, int64_t step, Error *error) {
+Selection packer_begin_step(Packer *packer, int64_t step) {
     const Settings *settings = packer->settings;
     int64_t examples = (int64_t)tokens_count(packer->tokens, SPLIT_TRAIN);
     int64_t steps_per_epoch = divide_up(examples, settings->global_batch),
@@ -173,13 +176,16 @@ bool packer_prepare_step(Packer *packer, int64_t step, Error *error) {
         *schedule++ = (float)(1 - pow(settings->beta2, (double)update));
     }
     int64_t first = (step - 1) % steps_per_epoch * settings->global_batch;
-    return pack(packer, SPLIT_TRAIN, packer->order, first, MIN(settings->global_batch, examples - first),
-                error);
+    return (Selection){SPLIT_TRAIN, packer->order, first, MIN(settings->global_batch, examples - first)};
+}
+
+bool packer_prepare_step(Packer *packer, int64_t step, Error *error) {
+    return pack(packer, packer_begin_step(packer, step), error);
 }
 
 bool packer_prepare_part(Packer *packer, Range part, Error *error) {
     size_t end = MIN(part.end, tokens_count(packer->tokens, SPLIT_EVAL)), first = MIN(part.first, end);
-    return pack(packer, SPLIT_EVAL, NULL, first, end - first, error);
+    return pack(packer, (Selection){SPLIT_EVAL, NULL, first, end - first}, error);
 }
 
 bool packer_prepare_evaluation(Packer *packer, Error *error) {

@@ -16,6 +16,17 @@ typedef struct {
 
 #define ALONE ((Share){0, 1, 0, 1})
 
+// The examples first to first + count of `order`, or of the split itself if that is NULL.
+typedef struct {
+    Split split;
+    const uint32_t *order;
+    size_t first, count;
+} Selection;
+
+static inline uint32_t selection_at(Selection selection, size_t i) {
+    return selection.order ? selection.order[selection.first + i] : (uint32_t)(selection.first + i);
+}
+
 typedef struct {
     Tokens *tokens;
     const Settings *settings;
@@ -46,6 +57,9 @@ void packer_init(Packer *packer, const Program *program, Share share);
 bool packer_open(Packer *packer, Tokens *tokens, const Settings *settings, const Program *program,
                  Share share, Error *error);
 void packer_close(Packer *packer);
+
+// Gives a step's examples, and sets its dropout keys and its schedule for whatever is packed next.
+Selection packer_begin_step(Packer *packer, int64_t step);
 
 // Each sets packer->batch. Steps count from 1, and an evaluation is one batch of its whole split.
 // All replicas get the same number of micro-batches, of which some may be empty.

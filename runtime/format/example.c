@@ -38,3 +38,10 @@ bool example_size(const Example *example, ExampleSize *size, Error *error) {
     return length || FAIL(error, "an example must have 1 to %d tokens, in a tree of 1 to %d segments",
                           EXAMPLE_MAX_TOKENS, TREE_MAX_SEGMENTS);
 }
+
+int32_t prompt_length(const int32_t *labels, int32_t length) {
+    int32_t first = length - 1;
+    while (first > 1 && (labels[first] == LABEL_IGNORED || labels[first - 1] != LABEL_IGNORED))
+        first--;
+    return first > 0 && labels[first] != LABEL_IGNORED ? first : length;
+}

@@ -30,6 +30,8 @@ typedef struct {
     int32_t field_count;
     const Past
         *past; // with one it has one segment and no labels, and its target is whatever token comes next
+    const char *note; // bytes that a token file keeps with it, and that no program reads
+    int32_t note_bytes;
 } Example;
 
 // What is known of an example without its tokens.
@@ -49,6 +51,9 @@ Tree tree_measure(const ExampleSegment *segments, int32_t count, int32_t *positi
 
 // Fails unless the segments are a tree within the limits.
 bool example_size(const Example *example, ExampleSize *size, Error *error);
+
+// The tokens before the last run of targets, which is the answer; all of them if there is none.
+int32_t prompt_length(const int32_t *labels, int32_t length);
 
 // What a field takes in an example of this length.
 static inline size_t field_bytes(Field field, int32_t length) {

@@ -99,11 +99,21 @@ static bool divide_index(Tokens *tokens) {
     return true;
 }
 
+static const ExampleSegment *segments_of(const Tokens *tokens, uint32_t example) {
+    return tokens->segments + tokens->example_places[example].first_segment;
+}
+
+static uint32_t note_bytes_of(const Tokens *tokens, uint32_t example) {
+    int32_t count = tokens->examples[example].segment_count;
+    const ExampleSegment *segments = segments_of(tokens, example);
+    return count > 0 && segments[count - 1].parent == NOTE_PARENT ? (uint32_t)segments[count - 1].length : 0;
+}
+
 static ExampleSize size_of(const Tokens *tokens, uint32_t example) {
     const ExampleEntry *entry = &tokens->examples[example];
-    const ExampleSegment *segments = tokens->segments + tokens->example_places[example].first_segment;
-    return (ExampleSize){segments, entry->segment_count,
-                         tree_measure(segments, entry->segment_count, NULL).length, entry->targets};
+    const ExampleSegment *segments = segments_of(tokens, example);
+    int32_t count = entry->segment_count - (note_bytes_of(tokens, example) > 0);
+    return (ExampleSize){segments, count, tree_measure(segments, count, NULL).length, entry->targets};
 }
 
 // Finds every block and example.
@@ -120,8 +130,9 @@ static bool place_examples(Tokens *tokens) {
         for (uint32_t i = 0; i < tokens->blocks[block].example_count; i++, example++) {
             tokens->example_places[example] = (ExamplePlace){block, (uint32_t)held, segment};
             ExampleSize size = size_of(tokens, example);
-            held += example_bytes(size.length, tokens->fields, tokens->field_count);
-            segment += size.segment_count;
+            held += example_bytes(size.length, tokens->fields, tokens->field_count,
+                                  note_bytes_of(tokens, example));
+            segment += tokens->examples[example].segment_count;
             if (size.targets < 0 || size.targets >= size.length || held > BLOCK_BYTES + EXAMPLE_MAX_BYTES)
                 return false;
         }
@@ -244,8 +255,14 @@ bool tokens_read(Tokens *tokens, Split split, size_t index, Example *example, Er
         tokens->values[i] = (FieldValues){field_of(&tokens->fields[i]), next};
         next += field_bytes(tokens->values[i].field, length);
     }
-    *example = (Example){size.segments,  size.segment_count,           ids, tokens->labels,
-                         tokens->values, (int32_t)tokens->field_count, NULL};
+    *example = (Example){size.segments,
+                         size.segment_count,
+                         ids,
+                         tokens->labels,
+                         tokens->values,
+                         (int32_t)tokens->field_count,
+                         .note = next,
+                         .note_bytes = (int32_t)note_bytes_of(tokens, tokens->splits[split][index])};
     // Callers size their buffers by the index, so an example must agree with it.
     return (valid && targets == size.targets) ||
            fail_damaged(tokens, "an example disagrees with the index", error);

@@ -15,6 +15,7 @@ enum {
         4096 * TOKEN_BYTES, // a shuffled read decodes a whole block, so it closes once it holds these
     EXAMPLE_MAX_BYTES = EXAMPLE_MAX_TOKENS * TOKEN_BYTES, // with its fields
     LABEL_OWN_ID = -1, // the usual label, stored in a form that compresses to nothing
+    NOTE_PARENT = -2,  // of an entry after an example's segments, whose length is the bytes of its note
 };
 
 typedef struct {
@@ -48,9 +49,10 @@ static inline Field field_of(const FieldEntry *entry) {
     return (Field){entry->name, (Dtype)entry->dtype, entry->count, entry->columns};
 }
 
-// What an example takes in its block: its ids, its labels, and each field.
-static inline size_t example_bytes(int32_t length, const FieldEntry *fields, size_t field_count) {
-    size_t bytes = (size_t)length * TOKEN_BYTES;
+// What an example takes in its block: its ids, its labels, each field, and its note in whole words.
+static inline size_t example_bytes(int32_t length, const FieldEntry *fields, size_t field_count,
+                                   uint32_t note_bytes) {
+    size_t bytes = (size_t)length * TOKEN_BYTES + round_up(note_bytes, sizeof(int32_t));
     for (size_t i = 0; i < field_count; i++)
         bytes += field_bytes(field_of(&fields[i]), length);
     return bytes;

@@ -103,7 +103,8 @@ bool tokens_append(TokensWriter *writer, const Example *example, Error *error) {
     ExampleSize size;
     if (!example_size(example, &size, error) || !check_fields(writer, example, error))
         return false;
-    size_t bytes = example_bytes(size.length, writer->fields.items, writer->fields.count);
+    size_t bytes =
+        example_bytes(size.length, writer->fields.items, writer->fields.count, example->note_bytes);
     if (bytes > EXAMPLE_MAX_BYTES)
         return FAIL(error, "an example and its fields take more than %d MiB", EXAMPLE_MAX_BYTES >> 20);
     LIST_RESERVE(writer->block, bytes);
@@ -118,11 +119,16 @@ bool tokens_append(TokensWriter *writer, const Example *example, Error *error) {
     char *next = (char *)(labels + size.length);
     for (int32_t i = 0; i < example->field_count; i++)
         next = mempcpy(next, example->fields[i].values, field_bytes(example->fields[i].field, size.length));
+    memset(next, 0, round_up(example->note_bytes, sizeof(int32_t)));
+    if (example->note_bytes)
+        memcpy(next, example->note, example->note_bytes);
     hash_tree(writer, size);
     writer->hash = hash_bytes(ids, bytes, writer->hash);
-    LIST_PUSH(writer->examples, (ExampleEntry){size.segment_count, size.targets});
+    LIST_PUSH(writer->examples, (ExampleEntry){size.segment_count + (example->note_bytes > 0), size.targets});
     for (int32_t i = 0; i < size.segment_count; i++)
         LIST_PUSH(writer->segments, size.segments[i]);
+    if (example->note_bytes)
+        LIST_PUSH(writer->segments, (ExampleSegment){NOTE_PARENT, example->note_bytes, 0});
     writer->block.count += bytes;
     writer->block_examples++;
     return writer->block.count < BLOCK_BYTES || close_block(writer, error);

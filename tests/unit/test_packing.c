@@ -137,8 +137,8 @@ static const FieldValues TREE_FIELDS[] = {
     {{"kind", DTYPE_I32, COUNT_TOKENS, 1}, (int32_t[]){11, 12, 13, 14, 15, 16, 17, 18}},
     {{"weight", DTYPE_I32, COUNT_TARGETS, 1}, (int32_t[]){21, 22, 23, 24, 25, 26, 27, 28}},
 };
-static const Example TREE_EXAMPLE = {TREE,        COUNT_OF(TREE),        TREE_IDS, TREE_LABELS,
-                                     TREE_FIELDS, COUNT_OF(TREE_FIELDS), NULL};
+static const Example TREE_EXAMPLE = {TREE,        COUNT_OF(TREE), TREE_IDS,
+                                     TREE_LABELS, TREE_FIELDS,    .field_count = COUNT_OF(TREE_FIELDS)};
 
 static Program program_that_reads(const Field *feeds, size_t count) {
     Program program = small_program();
@@ -420,8 +420,8 @@ static Tokens *related_tokens(uint64_t seed) {
         labels[number][root ? 0 : 2] = X; // nothing predicts the first token of an answer without a prompt
         memcpy(trees[number], (ExampleSegment[]){{NO_PARENT, root, 0}, {0, 2, 1}, {0, 5, 2}}, sizeof *trees);
         fields[number] = (FieldValues){{"weight", DTYPE_I32, COUNT_TARGETS, 1}, weights[number]};
-        examples[number] =
-            (Example){trees[number], is_pair ? 3 : 1, ids[number], labels[number], &fields[number], 1, NULL};
+        examples[number] = (Example){trees[number],  is_pair ? 3 : 1, ids[number],
+                                     labels[number], &fields[number], .field_count = 1};
     }
     return tokens_of(examples, EXAMPLES);
 }

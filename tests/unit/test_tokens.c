@@ -16,7 +16,8 @@ static Example make_example(uint32_t number) {
     static ExampleSegment segments[5];
     static const FieldValues FIELDS[] = {{{"mark", DTYPE_I32, COUNT_TOKENS, 1}, marks},
                                          {{"weights", DTYPE_F32, COUNT_EXAMPLES, 2}, weights}};
-    Example example = {segments, 1 + (int32_t)number % 5, ids, labels, FIELDS, COUNT_OF(FIELDS), NULL};
+    Example example = {segments, 1 + (int32_t)number % 5,        ids, labels,
+                       FIELDS,   .field_count = COUNT_OF(FIELDS)};
     for (int32_t i = 0; i < example.segment_count; i++)
         segments[i] = (ExampleSegment){
             (i + 1) / 2 - 1, number == LONG_EXAMPLE ? LONG_LENGTH : 2 + (int32_t)(number + i) % 40, i % 2};
@@ -193,9 +194,11 @@ static uint64_t hash_of(const ExampleSegment segments[3], const FieldValues *fie
     Error error;
     uint64_t hash = 0;
     TokensWriter *writer = tokens_create(NULL, &error);
-    CHECK(tokens_append(writer, &(Example){segments, 3, IDS, IDS, field, field != NULL, NULL}, &error));
+    CHECK(tokens_append(writer, &(Example){segments, 3, IDS, IDS, field, .field_count = field != NULL},
+                        &error));
     CHECK(tokens_finish(writer, (const uint32_t *[]){order, order}, (size_t[]){1, 0}, &hash, &error));
-    CHECK(!tokens_append(writer, &(Example){segments, 3, IDS, IDS, make_example(0).fields, 1, NULL}, &error));
+    CHECK(!tokens_append(writer, &(Example){segments, 3, IDS, IDS, make_example(0).fields, .field_count = 1},
+                         &error));
     CHECK_CONTAINS(error.message, "not those of the first example");
     tokens_writer_free(writer);
     return hash;

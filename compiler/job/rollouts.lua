@@ -1,0 +1,127 @@
+-- What a step trains, which for a loss that samples is not the stored examples but their answers. The planner
+-- takes every answer to be as long as it may.
+local losses = require "losses"
+
+local rollouts = {}
+
+local TOKEN_BYTES = 4
+local SAMPLED_STEPS = 4 -- that the planner packs
+-- qlrun's four growing lists, and the judge's request as text and as objects.
+local HOST_TOKEN_BYTES, JUDGED_TOKEN_BYTES = 32, 128
+
+---@class Workload
+---@field train SplitSummary
+---@field eval SplitSummary
+---@field longest integer
+---@field sample? SampledExample[][]
+---@field global_batch integer
+---@field host_bytes integer for the examples that the largest batch makes
+
+---@type table<Job, Workload>
+local known = setmetatable({}, { __mode = "k" })
+
+---@param sampling LossSampling
+---@param length integer of a stored example
+---@param prompt? integer
+---@return integer? prompt nil if the stored example may be trained, and is the longer
+local function sampled_prompt(sampling, length, prompt)
+  prompt = math.min(prompt or length, length)
+  return ((sampling.share or 1) == 1 or prompt + sampling.max_new_tokens > length) and prompt or nil
+end
+
+---@param split SplitSummary
+---@param sampling LossSampling
+---@return SplitSummary
+---@return integer longest
+local function answered(split, sampling)
+  local made, longest = { examples = 0, tokens = 0, targets = 0, lengths = {} }, 0
+  for index, stored in ipairs(split.lengths) do
+    local own = (split.prompts or {})[index]
+    local prompt = sampled_prompt(sampling, stored, own)
+    local length = prompt and prompt + sampling.max_new_tokens or stored
+    for _ = 1, sampling.group do
+      made.examples, made.tokens = made.examples + 1, made.tokens + length
+      made.lengths[made.examples], made.targets = length, made.targets + length - (prompt or own)
+    end
+    longest = math.max(longest, length)
+  end
+  return made, longest
+end
+
+---@param number integer
+---@param count integer
+---@return string ids that begin unlike any other number's
+local function filler(number, count)
+  return ("<i4"):pack(-number):rep(count)
+end
+
+---@param job Job
+---@return SampledExample[][] steps made up if the data is not here
+local function stored_steps(job)
+  local steps, step = job.data.sample or {}, {}
+  local examples = math.min(job.data.train.examples, job.recipe.settings.train.global_batch)
+  for number = 1, steps[1] and 0 or examples do
+    step[number] = { ids = filler(number, job.data.train.lengths[number]), targets = 0 }
+  end
+  return steps[1] and table.move(steps, 1, SAMPLED_STEPS, 1, {}) or { step }
+end
+
+---@param stored SampledExample[]
+---@param sampling LossSampling
+---@return SampledExample[]
+local function answered_step(stored, sampling)
+  local step = {}
+  for _, example in ipairs(stored) do
+    local prompt = sampled_prompt(sampling, #example.ids // TOKEN_BYTES, example.prompt)
+    for _ = 1, sampling.group do
+      local answer = filler(#step + 1, sampling.max_new_tokens)
+      step[#step + 1] = prompt
+          and { ids = example.ids:sub(1, prompt * TOKEN_BYTES) .. answer, targets = sampling.max_new_tokens }
+        or example
+    end
+  end
+  return step
+end
+
+---@param job Job
+---@return Workload
+local function work_out(job)
+  local data, batch = job.data, job.recipe.settings.train.global_batch
+  local loss = losses.find(job.recipe.settings.loss)
+  local sampling = loss.sampling
+  if not sampling then
+    return {
+      train = data.train, eval = data.eval, longest = data.longest, sample = data.sample,
+      global_batch = batch, host_bytes = 0,
+    }
+  end
+  local train, longest = answered(data.train, sampling)
+  local eval, longest_held_out = answered(data.eval, sampling)
+  local sample = {}
+  for index, step in ipairs(stored_steps(job)) do
+    sample[index] = answered_step(step, sampling)
+  end
+  local most_tokens = math.max(eval.tokens, math.min(train.tokens, batch * sampling.group * longest))
+  return {
+    train = train, eval = eval, longest = math.max(longest, longest_held_out), sample = sample,
+    global_batch = batch * sampling.group,
+    host_bytes = most_tokens * (HOST_TOKEN_BYTES + (loss.judge and JUDGED_TOKEN_BYTES or 0)),
+  }
+end
+
+---@param job Job
+---@return Workload
+function rollouts.workload(job)
+  known[job] = known[job] or work_out(job)
+  return known[job]
+end
+
+---@param job Job
+---@return integer targets the most that a step or an evaluation samples
+function rollouts.most_targets(job)
+  local sampling, workload = losses.find(job.recipe.settings.loss).sampling, rollouts.workload(job)
+  local examples = math.max(workload.eval.examples, math.min(workload.train.examples, workload.global_batch))
+  return sampling and examples * sampling.max_new_tokens or 0
+end
+
+return rollouts
