@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/pinned.cuh"
 #include "kernels/cuda/usage.cuh"
 
 struct Event {
@@ -17,6 +18,7 @@ struct Device {
     Launch launch; // all but its stream
     cudaStream_t streams[STREAM_COUNT];
     void *memory[SPACE_COUNT];
+    Pinned pinned;
     Event *events;
     Usage usage;
 };
@@ -52,8 +54,7 @@ static void close_device(Device *device) {
     }
     if (device->memory[SPACE_DEVICE])
         cudaFree(device->memory[SPACE_DEVICE]);
-    if (device->memory[SPACE_PINNED])
-        cudaFreeHost(device->memory[SPACE_PINNED]);
+    pinned_free(device->pinned);
     matmul_close(device->launch.matmul);
     usage_close(device->usage);
     free(device);
@@ -103,10 +104,12 @@ static const char *allocate(Device *device, Space space, int64_t bytes, void **m
     if (device->memory[space])
         return "a space can be allocated only once";
     size_t size = bytes > 0 ? bytes : 1;
-    if (space == SPACE_DEVICE)
+    if (space == SPACE_DEVICE) {
         CUDA_TRY(cudaMalloc(memory, size));
-    else
-        CUDA_TRY(cudaHostAlloc(memory, size, cudaHostAllocDefault));
+    } else {
+        TRY(pinned_allocate(device->pinned, size));
+        *memory = device->pinned.memory;
+    }
     device->memory[space] = *memory;
     return nullptr;
 }
