@@ -5,12 +5,15 @@ local with = require "host.with"
 
 local memory_levels = {}
 
+-- A lean level costs the search a trial, so the thriftiest must be this much slower.
+local LEAN_GAIN = 1.05
+
 ---@class Level
 ---@field layer? integer from 1, with
 ---@field policy? Policy
 ---@field host_embeddings? boolean
 ---@field host_optimizer? boolean
----@field thriftiest? boolean every layer takes its thriftiest policy
+---@field policies? Policy[] by layer, at the last levels, which have less in flight than their bytes show
 ---@field bytes number that stay on the device; what is live only briefly comes on top
 ---@field step_s number
 
@@ -21,6 +24,7 @@ local memory_levels = {}
 ---@field in_flight integer
 ---@field [integer] Level
 ---@field first Policy[] by layer
+---@field lean Policy[]
 ---@field thriftiest Policy[]
 ---@field least_host_bytes number that the pins put there at any level
 ---@field trials table<integer, Candidate> of the levels tried so far
@@ -71,10 +75,10 @@ end
 ---@field slope number
 ---@field order integer
 
----Fills in the levels' first and thriftiest policies, pricing each distinct layer once.
+---Fills in the levels' first, lean and thriftiest policies, pricing each distinct layer once.
 ---@param levels Levels
 ---@param terms Terms
----@param known table<string, { [number]: { frontier: Policy[], thriftiest: Policy }, all: Policies }>
+---@param known table<string, { [number]: { [1]: Policy[], [2]: Policy, [3]: Policy }, all: Policies }>
 ---@return Move[]
 local function layer_moves(levels, terms, known)
   local moves, host_bytes = {}, terms.host_bytes
@@ -85,12 +89,9 @@ local function layer_moves(levels, terms, known)
     local key = circumstances .. layer.signature
     known[key] = known[key] or { all = policies.all(layer, terms) }
     local by_share = known[key]
-    if not by_share[host_bytes] then
-      local frontier, thriftiest = policies.best(by_share.all, layer, terms)
-      by_share[host_bytes] = { frontier = frontier, thriftiest = thriftiest }
-    end
-    local frontier, slope = by_share[host_bytes].frontier, 0
-    levels.first[number], levels.thriftiest[number] = frontier[1], by_share[host_bytes].thriftiest
+    by_share[host_bytes] = by_share[host_bytes] or { policies.best(by_share.all, layer, terms) }
+    local slope, frontier, thriftiest, lean = 0, table.unpack(by_share[host_bytes])
+    levels.first[number], levels.thriftiest[number], levels.lean[number] = frontier[1], thriftiest, lean
     levels.least_host_bytes = levels.least_host_bytes + by_share.all.least_host_bytes
     for index = 2, #frontier do
       local from, to = frontier[index - 1], frontier[index]
@@ -164,7 +165,7 @@ function memory_levels.build(job, shape, prices, footing)
   local uses_host = device.backend == "cuda"
   local lookup_s = shape.load.tokens * prices.input.table_token_bytes / device.link_bytes_per_s
   local levels = {
-    shape = shape, prices = prices, first_layer = footing.first_layer, first = {}, thriftiest = {},
+    shape = shape, prices = prices, first_layer = footing.first_layer, first = {}, lean = {}, thriftiest = {},
     in_flight = footing.in_flight, lookup_s = lookup_s, trials = {}, least_host_bytes = 0,
     moments_s = 2 * prices.optimizer_bytes / device.link_bytes_per_s / shape.micro_batches,
   }
@@ -210,9 +211,14 @@ function memory_levels.build(job, shape, prices, footing)
       bytes = below.bytes - move.freed, step_s = below.step_s + move.seconds * shape.micro_batches,
     }
   end
-  local last = level_of(levels, levels.thriftiest, pinned or movable, moments_pinned or moments_movable)
-  last.thriftiest, last.step_s = true, math.max(last.step_s, levels[#levels].step_s)
-  table.insert(levels, last)
+  local function ending(layers)
+    local level = level_of(levels, layers, pinned or movable, moments_pinned or moments_movable)
+    level.policies, level.step_s = layers, math.max(level.step_s, levels[#levels].step_s)
+    return level
+  end
+  local lean, last = ending(levels.lean), ending(levels.thriftiest)
+  levels[#levels + 1] = lean.step_s * LEAN_GAIN < last.step_s and lean or nil
+  levels[#levels + 1] = last
   return levels
 end
 
@@ -220,8 +226,8 @@ end
 ---@param number integer of a level
 ---@return Policy[] by layer
 function memory_levels.policies_at(levels, number)
-  if levels[number].thriftiest then
-    return levels.thriftiest
+  if levels[number].policies then
+    return levels[number].policies
   end
   local layers = table.move(levels.first, 1, #levels.first, 1, {})
   for index = 2, number do

@@ -248,6 +248,7 @@ end
 ---@param terms Terms
 ---@return Policy[] frontier from the fastest on, each freeing bytes more dearly than the one before
 ---@return Policy thriftiest with the least on the device, transfers in flight included
+---@return Policy lean which also offloads what spares the most time for each byte, if anything does
 function policies.best(all, layer, terms)
   local candidates = within(all, terms.host_bytes)
   local current = lowest(candidates, function(policy)
@@ -262,9 +263,15 @@ function policies.best(all, layer, terms)
       return freed > 0 and (policy.seconds - last.seconds) / freed or nil, freed
     end)
   end
-  return frontier, lowest(candidates, function(policy)
+  local thriftiest = lowest(candidates, function(policy)
     return policy.resident_bytes, policy.offloaded_bytes
   end) --[[@as Policy]]
+  return frontier, thriftiest, lowest(candidates, function(policy)
+    local more = policy.offloaded_bytes - thriftiest.offloaded_bytes
+    local spared_s = thriftiest.seconds - policy.seconds
+    local gains = policy.resident_bytes == thriftiest.resident_bytes and more > 0 and spared_s > 0
+    return gains and -spared_s / more or nil, more
+  end) or thriftiest
 end
 
 ---@param layer LayerPrices

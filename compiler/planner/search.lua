@@ -254,13 +254,13 @@ end
 ---@field levels Levels
 ---@field level integer
 
----Moves to the first level that holds at most `bytes`. The last level is never passed over, since it also has
----less in flight than its bytes show.
+---Moves to the first level that holds at most `bytes`. The last levels are never passed over, since they also
+---have less in flight than their bytes show.
 ---@param climb Climb
 ---@param bytes number
 local function climb_to(climb, bytes)
   local levels = climb.levels
-  while climb.level < #levels and levels[climb.level].bytes > bytes do
+  while climb.level < #levels and levels[climb.level].bytes > bytes and not levels[climb.level].policies do
     climb.level = climb.level + 1
   end
 end

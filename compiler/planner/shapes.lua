@@ -252,8 +252,9 @@ function shapes.list(job, layout)
       end
       local rows = shape.capacity.tokens
       shape.head_rows = chunk_rows(shape.capacity.targets, pins.head_rows or chunking.head)
-      -- Every chunk dequantizes the MLP's weights again, so the search stops at eight of them.
-      local mlp_rows = chunking.mlp and math.max(chunking.mlp, math.ceil(rows / 8))
+      -- Every chunk dequantizes the MLP's weights again, so the search stops at eight, unless they are long.
+      local eighth = math.min(math.ceil(rows / 8), MOST_TOKENS[job.device.backend])
+      local mlp_rows = chunking.mlp and math.max(chunking.mlp, eighth)
       shape.mlp_rows = chunk_rows(rows, pins.mlp_rows or mlp_rows)
       local key = ("%d %d %d"):format(rows, shape.head_rows, shape.mlp_rows)
       if not seen[key] then
