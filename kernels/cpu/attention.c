@@ -76,15 +76,25 @@ static Range visible_keys(Rows keys, int64_t number, int64_t count, int64_t wind
     return (Range){first, larger(0, end - first)};
 }
 
-static bool sees_any(Rows queries, Rows keys, int64_t window) {
-    return visible_keys(keys, queries.number, queries.count, window).count > 0;
+// The queries that see any of these keys.
+static Range seeing_queries(Rows queries, Rows keys, int64_t window) {
+    int64_t first = larger(0, keys.number - queries.number);
+    int64_t end = window ? keys.number + keys.count - 1 + window - queries.number : queries.count;
+    return (Range){first, larger(0, smaller(end, queries.count) - first)};
+}
+
+// The range from the start of its first block, unless it is empty.
+static Range in_blocks(Range range) {
+    int64_t before = range.count ? range.first % BLOCK : 0;
+    return (Range){range.first - before, range.count + before};
 }
 
 // Walks the blocks of a segment's keys, its root's first, that a block of its queries sees.
 typedef struct {
     const Tensor *segments;
-    int64_t segment, window, skipped;
+    int64_t segment, window;
     Rows part, queries; // the first is an ancestor's keys, or the segment's own
+    Range left;         // of the part
 } KeyWalk;
 
 static KeyWalk key_walk(const Tensor *segments, int64_t index, Rows queries, int64_t window) {
@@ -98,18 +108,17 @@ static bool next_part(KeyWalk *walk) {
     for (; first > number; first -= segment.key_length)
         segment = segment_numbered(walk->segments, segment.parent);
     walk->part = (Rows){segment.key_start, segment.key_length, first};
-    walk->skipped = 0;
+    walk->left = in_blocks(visible_keys(walk->part, walk->queries.number, walk->queries.count, walk->window));
     return first == number;
 }
 
 static bool next_keys(KeyWalk *walk, Rows *keys) {
-    while (walk->skipped < walk->part.count || next_part(walk)) {
-        *keys = block_of(walk->part, walk->skipped);
-        walk->skipped += BLOCK;
-        if (sees_any(walk->queries, *keys, walk->window))
-            return true;
-    }
-    return false;
+    while (walk->left.count <= 0)
+        if (!next_part(walk))
+            return false;
+    *keys = block_of(walk->part, walk->left.first);
+    walk->left = (Range){walk->left.first + BLOCK, walk->left.count - BLOCK};
+    return true;
 }
 
 static Tensor head_part(const Tensor *t, Rows rows, int64_t head, int64_t head_size) {
@@ -293,10 +302,9 @@ static void add_readers(const attention_backward_args *args, Rows readers, int64
                         Tensor dk, Tensor dv) {
     QueryBlock queries;
     Scores scores;
-    for (int64_t skipped = 0; skipped < readers.count; skipped += BLOCK) {
+    Range seeing = in_blocks(seeing_queries(readers, keys->rows, args->window));
+    for (int64_t skipped = seeing.first; skipped < seeing.first + seeing.count; skipped += BLOCK) {
         Rows rows = block_of(readers, skipped);
-        if (!sees_any(rows, keys->rows, args->window))
-            continue;
         read_queries(args, rows, head, &queries);
         score(args, &queries, keys, &scores);
         tile_matmul((float)args->scale, scores.ds, TRANSPOSED, queries.q, PLAIN, 1, dk);
