@@ -18,7 +18,8 @@ from support.ranks import QLRUN, Job
 
 MIB = 1 << 20
 SAMPLE_INTERVAL_S = 0.02
-TIMEOUT_S = 120
+TIMEOUT_S = 240
+PREDICTED_WITHIN = 0.1
 EXIT_RESUMABLE = 75
 # What a rank has beside its arena varies with the kernels and connections that it has used.
 EQUAL_WITHIN_BYTES = 16 * MIB
@@ -31,6 +32,7 @@ class Rehearsal:
     settings: tuple = ()
     steps: int = 2
     after: str = ""  # the recipe whose adapter it continues
+    least_tokens_per_s: int | None = None  # with one, the plan is for this card and must predict its speed
 
 
 REHEARSALS = {
@@ -45,6 +47,10 @@ REHEARSALS = {
     "qwen3.5-27b": Rehearsal("qwen3.5-27b", steps=1),
     "gemma-4-31b": Rehearsal("gemma-4-31b", steps=1),
     "70b-two-cards": Rehearsal("clusters/70b-two-cards", steps=1),
+    "128k": Rehearsal("long/128k", steps=1, least_tokens_per_s=3000),
+    "million": Rehearsal("long/million", steps=1, least_tokens_per_s=0),
+    "million-on-8": Rehearsal("long/million-on-8-small", steps=1),
+    "mixture-on-64": Rehearsal("long/mixture-on-64-small", steps=1),
 }
 
 
@@ -81,8 +87,9 @@ def run(rehearsal, folder, count, card):
         assert job.process.poll() is not None, f"no end in {TIMEOUT_S} s: {job.text()}"
         job.finish(EXIT_RESUMABLE)
     lines = [json.loads(line) for line in (folder / "out/metrics.jsonl").read_text().splitlines()]
-    assert sum("loss" in line for line in lines) == rehearsal.steps
-    return peaks
+    speeds = [line["tokens_per_s"] for line in lines if "loss" in line]
+    assert len(speeds) == rehearsal.steps
+    return peaks, speeds[-1]
 
 
 def misses(plan, peaks):
@@ -99,6 +106,18 @@ def misses(plan, peaks):
     return [promise for promise, is_kept in kept.items() if not is_kept]
 
 
+def speed_misses(rehearsal, plan, tokens_per_s):
+    if rehearsal.least_tokens_per_s is None:
+        return []
+    predicted = plan["predicted_tokens_per_s"]
+    print(f"{rehearsal.recipe}: {tokens_per_s:,.0f} tokens/s, and {predicted:,} predicted", file=sys.stderr)
+    kept = {
+        "slow": tokens_per_s >= rehearsal.least_tokens_per_s,
+        "mispredicted": abs(predicted - tokens_per_s) <= PREDICTED_WITHIN * tokens_per_s,
+    }
+    return [promise for promise, is_kept in kept.items() if not is_kept]
+
+
 def span(sizes):
     least, most = (f"{size / MIB:,.0f}" for size in (min(sizes), max(sizes)))
     return least if least == most else f"{least} to {most}"
@@ -107,7 +126,7 @@ def span(sizes):
 def table_line(rehearsal, plan, peaks, missed):
     settings = ", ".join(f"`{setting}`" for setting in rehearsal.settings)
     layout = " x ".join(
-        f"{axis} {plan['layout'][axis]}" for axis in ("data", "shard", "pipeline") if plan["layout"][axis] > 1
+        f"{axis} {size}" for axis, size in plan["layout"].items() if size > 1 and axis != "per_node"
     )
     planned = (span([device[key] for device in plan["devices"]]) for key in ("capacity_bytes", "total_bytes"))
     cells = [
@@ -128,8 +147,8 @@ def rehearse(names, scratch, card):
     failures = 0
     for name, plan in zip(names, plans, strict=True):
         try:
-            peaks = run(REHEARSALS[name], scratch / name, len(plan["devices"]), card)
-            missed = misses(plan, peaks)
+            peaks, tokens_per_s = run(REHEARSALS[name], scratch / name, len(plan["devices"]), card)
+            missed = misses(plan, peaks) + speed_misses(REHEARSALS[name], plan, tokens_per_s)
             print(table_line(REHEARSALS[name], plan, peaks, missed), flush=True)
         except AssertionError as error:  # one failure must not cost the other rows
             missed = ["failed"]
