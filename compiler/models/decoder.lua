@@ -5,6 +5,8 @@ local with = require "host.with"
 
 local decoder = {}
 
+local SLIDING = "sliding_attention"
+
 ---@class Sizes
 ---@field vocabulary integer
 ---@field width integer
@@ -55,6 +57,28 @@ function decoder.language_model(g, config)
   return config:get "text_config" and config:section "text_config" or config, root
 end
 
+---The layers that are not "full_attention", by `layer_types` or, without that key, as `by_default` says.
+---@param config Config
+---@param sizes Sizes
+---@param other? string their type; none if the model lacks the window that they would need
+---@param by_default fun(layer: integer): any
+---@return table<integer, true?> by layer, from 0
+function decoder.layers_of_type(config, sizes, other, by_default)
+  local types, chosen, pattern = config:get "layer_types", {}, {}
+  local slides = (other or SLIDING) == SLIDING
+  for layer = 0, sizes.layers - 1 do
+    local kind = type(types) == "table" and #types == sizes.layers and types[layer + 1] or ""
+    if types and kind ~= "full_attention" and kind ~= other then
+      local format = 'for each layer "full_attention" or%s "%s"'
+      config:refuse("layer_types", format:format(slides and ", with a window," or "", other or SLIDING))
+    end
+    chosen[layer] = (kind == other or not types and by_default(layer)) and true or nil
+    pattern[layer + 1] = not chosen[layer] and "f" or slides and "s" or "r"
+  end
+  config:record("layer_types", table.concat(pattern), slides and ("f"):rep(sizes.layers) or nil)
+  return chosen
+end
+
 ---Each layer's window, as `layer_types` has them or, without that key, as `slides_by_default` says.
 ---@param config Config
 ---@param sizes Sizes
@@ -62,20 +86,13 @@ end
 ---@param slides_by_default fun(layer: integer): boolean?
 ---@return table<integer, integer?> by layer, from 0
 function decoder.windows_where(config, sizes, window, slides_by_default)
-  local types, windows, pattern = config:get "layer_types", {}, {}
-  for layer = 0, sizes.layers - 1 do
-    local slides = slides_by_default(layer)
-    if types then
-      local kind = type(types) == "table" and #types == sizes.layers and types[layer + 1]
-      slides = window ~= nil and kind == "sliding_attention"
-      if not slides and kind ~= "full_attention" then
-        config:refuse("layer_types", 'for each layer "full_attention" or, with a window, "sliding_attention"')
-      end
-    end
-    windows[layer] = slides and window or nil
-    pattern[layer + 1] = windows[layer] and "s" or "f"
+  local slides = decoder.layers_of_type(config, sizes, window and SLIDING, function(layer)
+    return window and slides_by_default(layer)
+  end)
+  local windows = {}
+  for layer in pairs(slides) do
+    windows[layer] = window
   end
-  config:record("layer_types", table.concat(pattern), ("f"):rep(sizes.layers))
   return windows
 end
 

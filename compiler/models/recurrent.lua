@@ -3,26 +3,6 @@ local graphs = require "native.graph"
 
 local recurrent = {}
 
----Which layers attend, as `layer_types` has it or, without that key, as `by_default` says.
----@param config Config
----@param sizes Sizes
----@param other string the type of those that do not
----@param by_default fun(layer: integer): boolean
----@return table<integer, boolean> by layer, from 0
-function recurrent.attending_layers(config, sizes, other, by_default)
-  local types, attends, pattern = config:get "layer_types", {}, {}
-  for layer = 0, sizes.layers - 1 do
-    local kind = type(types) == "table" and #types == sizes.layers and types[layer + 1]
-    if types and kind ~= "full_attention" and kind ~= other then
-      config:refuse("layer_types", ('for each layer "full_attention" or "%s"'):format(other))
-    end
-    attends[layer] = kind == "full_attention" or not types and by_default(layer)
-    pattern[layer + 1] = attends[layer] and "f" or "r"
-  end
-  config:record("layer_types", table.concat(pattern))
-  return attends
-end
-
 ---@param config Config
 ---@param key string
 ---@param default integer

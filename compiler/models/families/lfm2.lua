@@ -32,8 +32,8 @@ return function(g, config)
   for _, layer in ipairs(indices or {}) do
     listed[layer] = true
   end
-  local attends = recurrent.attending_layers(config, sizes, "conv", function(layer)
-    return not indices or listed[layer]
+  local convolves = decoder.layers_of_type(config, sizes, "conv", function(layer)
+    return indices and not listed[layer]
   end)
 
   local embeddings = g:weight("model.embed_tokens", sizes.vocabulary, sizes.width)
@@ -48,8 +48,8 @@ return function(g, config)
   local hidden = g:layers(sizes.layers, embedded, function(x, layer)
     local path = "model.layers." .. layer
     local normed = g:rmsnorm(path .. ".operator_norm", x, eps)
-    x = g:add(x, attends[layer] and decoder.attention(g, sizes, path .. ".self_attn", normed, attention)
-      or recurrent.short_convolution(g, path .. ".conv", normed, taps))
+    x = g:add(x, convolves[layer] and recurrent.short_convolution(g, path .. ".conv", normed, taps)
+      or decoder.attention(g, sizes, path .. ".self_attn", normed, attention))
     normed = g:rmsnorm(path .. ".ffn_norm", x, eps)
     return g:add(x, decoder.gated_mlp(g, sizes, path .. ".feed_forward", normed, MLP))
   end)

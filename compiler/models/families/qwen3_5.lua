@@ -24,8 +24,8 @@ return function(g, config)
   end
   local eps, bias = text:number("rms_norm_eps", 1e-6), text:flag("attention_bias", false)
   local period = text:unrecorded():size("full_attention_interval", 4)
-  local attends = recurrent.attending_layers(text, sizes, "linear_attention", function(layer)
-    return (layer + 1) % period == 0
+  local recurs = decoder.layers_of_type(text, sizes, "linear_attention", function(layer)
+    return (layer + 1) % period ~= 0
   end)
   local function norm(module, x, head_size)
     return g:rmsnorm(module, x, eps, { plus_one = true, head_size = head_size })
@@ -44,8 +44,8 @@ return function(g, config)
   local hidden = g:layers(sizes.layers, embedded, function(x, layer)
     local path = root .. ".layers." .. layer
     local normed = norm(path .. ".input_layernorm", x)
-    x = g:add(x, attends[layer] and decoder.attention(g, sizes, path .. ".self_attn", normed, attention)
-      or recurrent.delta_net(g, delta_net, path .. ".linear_attn", normed, eps))
+    x = g:add(x, recurs[layer] and recurrent.delta_net(g, delta_net, path .. ".linear_attn", normed, eps)
+      or decoder.attention(g, sizes, path .. ".self_attn", normed, attention))
     normed = norm(path .. ".post_attention_layernorm", x)
     if not routed then
       return g:add(x, decoder.gated_mlp(g, sizes, path .. ".mlp", normed, { activation = "silu" }))
