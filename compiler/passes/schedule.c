@@ -27,7 +27,8 @@ static void for_each_source(Scheduler *scheduler, const Instruction *instruction
     FOR_EACH_OPERAND (view, role, instruction) {
         if (!role->read || !graph_is_temporary(scheduler->pass->graph, *view))
             continue;
-        FOR_EACH (write, uses_writes(scheduler->pass->uses, *view))
+        const UseList writes = uses_writes(scheduler->pass->uses, *view);
+        FOR_EACH (write, writes)
             if (scheduler->states[write->instruction - scheduler->old] != done &&
                 views_overlap(*write->view, *view) &&
                 (write->instruction < instruction || !writes_over(instruction, *view)))

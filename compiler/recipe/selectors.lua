@@ -189,6 +189,17 @@ local function refuse_unmatched(texts, paths, place)
   problem.raise(place, format, subject, table.concat(json.keys(names), ", "), within, table.concat(hints))
 end
 
+---@param steps SelectorStep[]
+---@param paths PathPart[][]
+---@return integer[]
+local function positions_matching(steps, paths)
+  local positions = {}
+  for position, path in ipairs(paths) do
+    positions[#positions + 1] = matches(steps, path) and position or nil
+  end
+  return positions
+end
+
 local last_split = {} -- a stack of adapters selects from one model many times
 
 ---@param targets string|string[] "all-linear", or selectors that must each match something
@@ -198,13 +209,14 @@ local last_split = {} -- a stack of adapters selects from one model many times
 ---@return string[] chosen in the order of `modules`
 function selectors.select(targets, modules, place, named_only)
   local key = table.concat(modules, " ")
-  last_split = last_split.key == key and last_split or { key = key, paths = split(modules) }
+  last_split = last_split.key == key and last_split or { key = key, paths = split(modules), found = {} }
   local paths, chosen, result, unmatched = last_split.paths, {}, {}, {}
   for _, text in ipairs(type(targets) == "table" and targets or { "*" }) do
     local steps, matched = selectors.parse(text, place), false
     local left_out = (steps[#steps].glob or "*"):find "%*" and named_only or {}
-    for position, path in ipairs(paths) do
-      if not left_out[modules[position]] and matches(steps, path) then
+    last_split.found[text] = last_split.found[text] or positions_matching(steps, paths)
+    for _, position in ipairs(last_split.found[text]) do
+      if not left_out[modules[position]] then
         chosen[position], matched = true, true
       end
     end

@@ -1,8 +1,13 @@
 #include "runtime/base/memory.h"
 
+#include <malloc.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { LONG_LIST_BYTES = 8 << 20 };
 
 static void *checked(void *memory) {
     if (!memory) {
@@ -37,7 +42,13 @@ void *list_grow(void *items, size_t *capacity, size_t needed, size_t item_bytes)
     if (items && needed <= *capacity)
         return items;
     *capacity = MAX(needed, *capacity * 2 + 8);
-    return checked(reallocarray(items, *capacity, item_bytes));
+    items = checked(reallocarray(items, *capacity, item_bytes));
+    if (*capacity * item_bytes >=
+        LONG_LIST_BYTES) { // faulting it in by small pages takes longer than filling it
+        size_t lead = (uintptr_t)items % (size_t)getpagesize();
+        madvise((char *)items - lead, lead + malloc_usable_size(items), MADV_HUGEPAGE);
+    }
+    return items;
 }
 
 void bytes_append(Bytes *bytes, const void *data, size_t length) {
