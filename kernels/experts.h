@@ -59,6 +59,13 @@ PORTABLE bool candidate_precedes(Candidate a, Candidate b) {
     return a.logit > b.logit || (a.logit == b.logit && a.expert < b.expert);
 }
 
+// The columns that choose_experts chooses from. `first` is data, so they are kept within the logits.
+PORTABLE RowRange columns_to_choose(const float *first, int32_t experts, int32_t columns) {
+    int32_t start = first ? (int32_t)fmaxf(0, fminf(*first, (float)(columns - experts))) : 0;
+    RowRange range = {start, start + experts};
+    return range;
+}
+
 // The activation is x * sigmoid(linear * x + cubic * x^3).
 typedef struct {
     float linear, cubic, limit, up_shift;

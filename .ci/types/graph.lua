@@ -44,6 +44,7 @@
 ---@field hidden_s number that dequantizing ahead saves; already taken off forward_s and backward_s
 ---@field restore_s? number
 ---@field has_experts? true
+---@field divided_parameters? number trained, in this rank's share of its experts
 ---@field signature? string equal for layers that cost the same
 
 ---@class Prices
@@ -78,8 +79,8 @@
 ---@field derive fun(self: Graph, learning: table, mode: Inspection?): string
 ---@field lower fun(self: Graph, choices: Choices, mode: Inspection?): Graph, string
 ---@field memory fun(self: Graph): table<string, integer>, table<string, integer>
----@field saved_bytes fun(self: Graph): integer
----@field price fun(self: Graph, load: Load, device: Device): Prices
+---@field saved_bytes fun(self: Graph, members: integer): integer
+---@field price fun(self: Graph, load: Load, device: Device, links: table<string, Link>): Prices
 ---@field listing fun(self: Graph, full: boolean?): string
 ---@field groups fun(self: Graph): string[]
 ---@field evaluated fun(self: Graph): string[]

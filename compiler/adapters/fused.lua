@@ -86,4 +86,17 @@ function fused.skips_dropout(adapters)
   return false
 end
 
+---@param adapters Adapter[]
+---@return boolean
+function fused.trains_experts(adapters)
+  for _, adapter in ipairs(adapters) do
+    for _, target in ipairs(adapter.targets) do
+      if adapter.trainable and target.path then
+        return true
+      end
+    end
+  end
+  return false
+end
+
 return fused

@@ -145,7 +145,7 @@ static int declare_count(lua_State *lua) {
     Graph *graph = graph_check(lua, 1);
     Program *program = &graph->program;
     CountInfo info = {program_text(program, "%s", luaL_checkstring(lua, 2)), check_count(lua, graph, 3),
-                      check_size(lua, 4)};
+                      .factor = check_size(lua, 4)};
     luaL_argcheck(lua, info.base > COUNT_FIXED && info.base < PACKING_COUNTS, 3, "not a packing count");
     luaL_argcheck(lua, info.factor <= MAX_COUNT_FACTOR, 4, "too large");
     Count count = program_count_named(program, info.name);

@@ -284,8 +284,8 @@ void print_program(const Program *program, bool full, Bytes *text) {
         bytes_format(text, " %" PRId64 " %s%s", program->capacity[count], COUNT_NAMES[count],
                      count + 1 < PACKING_COUNTS ? "," : "\n");
     FOR_EACH (count, program->counts)
-        bytes_format(text, "count %s: %" PRId64 " x %s\n", count->name, count->factor,
-                     COUNT_NAMES[count->base]);
+        bytes_format(text, "count %s: %" PRId64 " x %s%s\n", count->name, count->factor,
+                     count->full ? "the capacity in " : "", COUNT_NAMES[count->base]);
     for (size_t group = 0; group < program->lr_factors.count; group++)
         if (program->lr_factors.items[group] != 1)
             bytes_format(text, "optimizer group %zu: %g x the learning rate\n", group,

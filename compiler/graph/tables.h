@@ -81,6 +81,7 @@ typedef struct {
     bool edited;         // on loading, after its origin has given it
     bool trained;        // then `value` is f32
     bool shared;         // with another stage of a pipeline
+    int64_t run;         // of an adapter of experts that ranks divide: as in its Binding
     int64_t state_bytes; // of its gradient and its optimizer's moments
 } Parameter;
 

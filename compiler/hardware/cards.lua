@@ -34,7 +34,7 @@ end
 
 local FIELDS = {
   "capability", "memory_mib", "reserve_mib", "tflops", "fp32_tflops", "gb_per_s", "link_gb_per_s",
-  "peer_gb_per_s", "network_gb_per_s", "spare_host_mib",
+  "peer_gb_per_s", "network_gb_per_s", "message_us", "spare_host_mib",
 }
 local WHOLE_FIELDS = { capability = true, memory_mib = true, reserve_mib = true, spare_host_mib = true }
 

@@ -12,12 +12,15 @@
 ---@field link_gb_per_s number sustained, to or from pinned host memory
 ---@field peer_gb_per_s number what NCCL sustains each way between two cards of a usual node
 ---@field network_gb_per_s number the same between nodes, for each card
+---@field message_us number that a collective takes beyond the time of its bytes
 ---@field reserve_mib integer for the context, the libraries and the kernels' code
 ---@field spare_host_mib integer the host memory that a usual machine with this card can spare for it
 ---@field measured? boolean
 
 -- For what is not known of a card.
-local CAUTIOUS = { reserve_mib = 768, peer_gb_per_s = 8, network_gb_per_s = 1, spare_host_mib = 8 << 10 }
+local CAUTIOUS = {
+  reserve_mib = 768, peer_gb_per_s = 8, network_gb_per_s = 1, message_us = 30, spare_host_mib = 8 << 10,
+}
 -- Cards that come in servers with terabytes of host memory are those with NVLink.
 local SERVER_PEER_GB_PER_S, SERVER_SPARE_HOST_MIB = 200, 128 << 10
 
@@ -62,6 +65,7 @@ for index, row in ipairs(ROWS) do
   end
   local in_server = entry.peer_gb_per_s >= SERVER_PEER_GB_PER_S
   entry.spare_host_mib = in_server and SERVER_SPARE_HOST_MIB or CAUTIOUS.spare_host_mib
+  entry.message_us = CAUTIOUS.message_us
   entries[index] = entry
 end
 

@@ -45,6 +45,7 @@ local NCCL_BYTES, NCCL_GROUP_BYTES = 600 * MIB, 600 * MIB
 ---@field per_node integer
 ---@field peer_bytes_per_s number between two in a node
 ---@field network_bytes_per_s number between nodes, for each device
+---@field message_s number that a collective takes beyond the time of its bytes
 ---@field transport_bytes integer that a rank takes to reach the others
 ---@field group_bytes integer for each group of ranks but the whole
 
@@ -109,6 +110,7 @@ local function gpu_device(recipe, entry, settings)
     per_node = per_node,
     peer_bytes_per_s = entry.peer_gb_per_s * 1e9,
     network_bytes_per_s = entry.network_gb_per_s * 1e9,
+    message_s = entry.message_us * 1e-6,
     transport_bytes = NCCL_BYTES,
     group_bytes = NCCL_GROUP_BYTES,
   }
@@ -138,6 +140,7 @@ local function cpu_device(recipe, capacity_bytes)
     per_node = recipe.settings.hardware.count or 1,
     peer_bytes_per_s = 3e9,
     network_bytes_per_s = 3e9,
+    message_s = 30e-6,
     transport_bytes = 64 * MIB,
     group_bytes = 0,
   }

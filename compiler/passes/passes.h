@@ -125,8 +125,8 @@ PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, 
     narrow_saved;
 PassFunction expand, unpack_weights;
 // parallel/
-PassFunction divide_tokens, partition, add_reductions, add_exchanges, bundle_weights, shard_weights,
-    overlap_reductions, add_slots;
+PassFunction divide_tokens, divide_experts, partition, add_reductions, add_exchanges, bundle_weights,
+    shard_weights, overlap_reductions, queue_collectives, add_slots;
 // memory/
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
     decode_ahead, place;
@@ -149,6 +149,9 @@ void emit_coalesced(Graph *graph, Instruction instruction);
 // One message between stages, at the site, unless there are no values. A receive fills them.
 void emit_send(Graph *graph, const Views *values, const Role *role, int64_t peer);
 void emit_receive(Graph *graph, const Views *values, const Role *role, int64_t peer);
+
+// Has each of a group's members read a slice of the tensor from the files, and gather it in `whole`, one row.
+void load_in_slices(Graph *graph, Instruction *load, View whole, int64_t members, const char *group);
 
 int32_t backward_lag(const Program *program);
 

@@ -17,6 +17,9 @@ typedef struct {
     double keys_per_query;
     double idle_tokens; // that a matmul pays for beyond the real ones
     Speeds speeds;
+    json_object *links; // by the name of a group that divides layers' work: its members and bytes_per_s
+    double message_s;   // beyond the time of its bytes
+    double fill;        // of the capacity, by the micro-batch
 } Conditions;
 
 // What dequantizing ahead saves, and cost_seconds leaves out.

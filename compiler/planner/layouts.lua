@@ -1,5 +1,6 @@
 -- The ways to spread a job over its ranks, and the subgroups of ranks that each one's collectives join.
 -- Ranks are numbered so that the most traffic goes least far.
+local fused = require "adapters.fused"
 local json = require "native.json"
 local problem = require "host.problem"
 local with = require "host.with"
@@ -79,13 +80,30 @@ function layouts.describe(layout)
 end
 
 ---@param job Job
+---@param members integer
+---@return string? reason why they cannot divide its experts
+local function objection_to_experts(job, members)
+  if not job.model.mixture then
+    return "parallel.expert divides routed experts, and the model has none"
+  end
+  for _, linear in ipairs(job.model.linears) do
+    if (linear.experts or 0) % members > 0 then
+      return ("parallel.expert must divide the %d experts of %s"):format(linear.experts, linear.module)
+    end
+  end
+  if job.recipe.settings.train.optimizer.bits == 8 and fused.trains_experts(job.adapters) then
+    return "parallel.expert would cut the blocks in which optimizer.bits = 8 keeps the experts' moments"
+  end
+end
+
+---@param job Job
 ---@param layout Layout
 ---@return string? reason why the job cannot have it
 local function objection(job, layout)
   if layout.pipeline > job.model.layer_count then
     return ("each stage needs a layer, and the model has %d"):format(job.model.layer_count)
-  elseif layout.expert > 1 and not job.model.mixture then
-    return "parallel.expert divides routed experts, and the model has none"
+  elseif layout.expert > 1 and objection_to_experts(job, layout.expert) then
+    return objection_to_experts(job, layout.expert)
   elseif layout.shard > 1 and job.recipe.settings.execution.stream_weights then
     return "sharded weights stay on their devices, and execution.stream_weights is true"
   elseif layout.shard > 1 and job.model.mixture and job.recipe.settings.execution.stream_experts then
@@ -178,6 +196,21 @@ function layouts.link(layout, device, purpose)
     abreast = abreast + 1
   end
   return math.min(device.peer_bytes_per_s, abreast * device.network_bytes_per_s)
+end
+
+---@alias Link { members: integer, bytes_per_s: number }
+
+---@param layout Layout
+---@param device Device
+---@return table<string, Link> links of the groups that divide a layer's work, by name
+function layouts.layer_links(layout, device)
+  local links, names = json.object {}, layouts.groups(layout)
+  for purpose, members in pairs { experts = layout.expert, contexts = layout.context } do
+    if members > 1 then
+      links[names[purpose]] = { members = members, bytes_per_s = layouts.link(layout, device, purpose) }
+    end
+  end
+  return links
 end
 
 ---@param layout Layout

@@ -35,15 +35,16 @@ local LEAN_GAIN = 1.05
 ---@param graph Graph
 ---@param shape Shape
 ---@param device Device
+---@param links table<string, Link>
 ---@return Prices
-function memory_levels.price(graph, shape, device)
-  local load = shape.load
+function memory_levels.price(graph, shape, device, links)
+  local load = with(shape.load, { fill = shape.load.tokens / shape.capacity.tokens })
   local parts = math.ceil(load.tokens / shape.mlp_rows)
   local head_parts = math.max(1, math.ceil(load.targets / shape.head_rows))
   local chunk = { tokens = math.ceil(load.tokens / parts), targets = math.ceil(load.targets / head_parts) }
-  local prices = graph:price(with(load, chunk), device)
+  local prices = graph:price(with(load, chunk), device, links)
   prices.head_s, prices.other_s = prices.head_s * head_parts, prices.other_s * parts
-  prices.reference_s = prices.reference_s and graph:price(load, device).reference_s
+  prices.reference_s = prices.reference_s and graph:price(load, device, links).reference_s
   for _, layer in ipairs(prices.layers) do
     layer.forward_s, layer.backward_s = layer.forward_s * parts, layer.backward_s * parts
     layer.restore_s = layer.restore_s and layer.restore_s * parts

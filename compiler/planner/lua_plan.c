@@ -218,14 +218,16 @@ static int memory(lua_State *lua) {
     return 2;
 }
 
-// graph:saved_bytes(): the size of the tensors that a checkpoint holds.
+// graph:saved_bytes(members): the size of the tensors that a checkpoint holds, where so many ranks divide
+// some.
 static int saved_bytes(lua_State *lua) {
     const Program *program = &graph_check(lua, 1)->program;
     int64_t bytes = 0;
     FOR_EACH (binding, program->bindings) {
         View view = binding->view;
         if (*binding->file)
-            bytes += view.rows * view.columns * dtype_bytes(program->buffers.items[view.buffer].dtype);
+            bytes += view.rows * view.columns * dtype_bytes(program->buffers.items[view.buffer].dtype) *
+                     (binding->group ? luaL_checkinteger(lua, 2) : 1);
     }
     lua_pushinteger(lua, bytes);
     return 1;
@@ -238,18 +240,22 @@ static double number_field(lua_State *lua, int table, const char *key) {
     return number;
 }
 
-// graph:price(load, device)
+// graph:price(load, device, links)
 static int price(lua_State *lua) {
     Conditions conditions = {
         .keys_per_query = number_field(lua, 2, "keys_per_query"),
         .idle_tokens = number_field(lua, 2, "idle_tokens"),
+        .message_s = number_field(lua, 3, "message_s"),
+        .fill = number_field(lua, 2, "fill"),
         .speeds = {.flops_per_s = {[WORK_MATMUL] = number_field(lua, 3, "flops_per_s"),
                                    [WORK_ATTENTION] = number_field(lua, 3, "attention_flops_per_s")},
                    .bytes_per_s = number_field(lua, 3, "bytes_per_s"),
                    .launch_s = number_field(lua, 3, "launch_s")},
     };
     graph_read_counts(lua, 2, conditions.counts);
+    conditions.links = host_to_json(lua, 4);
     json_object *prices = price_step(graph_check(lua, 1), &conditions);
+    json_object_put(conditions.links);
     host_push_json(lua, prices);
     json_object_put(prices);
     return 1;

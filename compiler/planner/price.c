@@ -11,6 +11,7 @@ typedef struct {
 typedef struct {
     const Graph *graph;
     const Conditions *conditions;
+    Program usual;   // the graph's, with the counts that an average micro-batch works on
     double *seconds; // by instruction
     Totals *totals;  // by region
     Remaking remaking;
@@ -103,9 +104,13 @@ static json_object *price_layer(Pricer *pricer, int32_t index) {
     json_object *layer = new_memory_prices();
     price_memory(graph, &graph->regions.items[index], layer);
     price_saved(pricer, &graph->regions.items[index], add_list(layer, "saved"));
-    FOR_EACH (parameter, graph->regions.items[index].parameters)
-        if (graph_parameter(graph, *parameter)->experts)
+    FOR_EACH (number, graph->regions.items[index].parameters) {
+        const Parameter *parameter = graph_parameter(graph, *number);
+        if (parameter->experts)
             json_object_object_add(layer, "has_experts", json_object_new_boolean(true));
+        if (parameter->run && parameter->trained)
+            add_to(layer, "divided_parameters", (double)(parameter->exact.rows * parameter->exact.columns));
+    }
     add_to(layer, "forward_s", totals->forward_s);
     add_to(layer, "backward_s", totals->backward_s);
     add_to(layer, "hidden_s", totals->hidden_s);
@@ -123,9 +128,36 @@ static json_object *price_layer(Pricer *pricer, int32_t index) {
     return layer;
 }
 
+// Each member sends and receives all of the whole but its own share, which is at capacity if it is full.
+static double message_seconds(const Pricer *pricer, const Instruction *instruction) {
+    const Conditions *conditions = pricer->conditions;
+    json_object *link = json_member(conditions->links, instruction_group(instruction), json_type_object);
+    double bytes = 0;
+    if (!link || !block_loops(&pricer->usual, instruction->block))
+        return 0;
+    FOR_EACH_OPERAND (view, role, instruction) {
+        double rows = (double)view_bind(&pricer->usual, *view, conditions->counts, NULL).rows;
+        bool full = program_count(&pricer->graph->program, view->count).full;
+        bytes = MAX(bytes, rows * row_bytes(pricer->graph, *view) / (full ? conditions->fill : 1));
+    }
+    return conditions->message_s +
+           bytes * (1 - 1 / json_number(link, "members", 1)) / json_number(link, "bytes_per_s", 1);
+}
+
+static Program usual_program(const Program *program) {
+    Program usual = *program;
+    usual.counts.items = allocate(program->counts.count, sizeof(CountInfo));
+    FOR_EACH (count, program->counts)
+        usual.counts.items[count - program->counts.items] =
+            (CountInfo){count->name, count->base, .factor = count->full ? count->usual : count->factor};
+    return usual;
+}
+
 static void price_time(Pricer *pricer, const Instruction *instruction, json_object *prices) {
     const Program *program = &pricer->graph->program;
-    double seconds = cost_seconds(program, instruction, pricer->conditions);
+    double seconds = instruction_group(instruction)
+                         ? message_seconds(pricer, instruction)
+                         : cost_seconds(&pricer->usual, instruction, pricer->conditions);
     RegionKind kind = graph_region(pricer->graph, instruction)->kind;
     Totals *totals = &pricer->totals[instruction->region];
     bool forward = instruction->block == BLOCK_FORWARD || instruction->block == BLOCK_SURVEY;
@@ -144,7 +176,10 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
 
 json_object *price_step(const Graph *graph, const Conditions *conditions) {
     const Program *program = &graph->program;
-    Pricer pricer = {graph, conditions, allocate(program->instructions.count, sizeof(double)),
+    Pricer pricer = {graph,
+                     conditions,
+                     usual_program(program),
+                     allocate(program->instructions.count, sizeof(double)),
                      allocate(graph->regions.count, sizeof(Totals)),
                      .remaking = remaking_begin(graph, add_remaking, &pricer)};
     json_object *prices = json_tokener_parse("{\"head_s\": 0, \"other_s\": 0}");
@@ -154,8 +189,7 @@ json_object *price_step(const Graph *graph, const Conditions *conditions) {
     json_object_object_add(prices, "output", output);
     add_to(prices, "gradient_buckets", GRADIENT_BUCKETS);
     FOR_EACH (instruction, program->instructions)
-        if (instruction->block != BLOCK_LOAD && instruction->block != BLOCK_EVALUATE &&
-            !instruction_group(instruction))
+        if (instruction->block != BLOCK_LOAD && instruction->block != BLOCK_EVALUATE)
             price_time(&pricer, instruction, prices);
     FOR_EACH (value, graph->restored)
         pricer.totals[regions_writer(graph, value->again)].restored_token_bytes +=
@@ -172,6 +206,6 @@ json_object *price_step(const Graph *graph, const Conditions *conditions) {
                    buffer->use == USE_OPTIMIZER ? (double)buffer_bytes(buffer) : 0);
         }
     remaking_end(&pricer.remaking);
-    FREE_ALL(pricer.seconds, pricer.totals);
+    FREE_ALL(pricer.usual.counts.items, pricer.seconds, pricer.totals);
     return prices;
 }

@@ -70,6 +70,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field dumps string
 ---@field snapshot_bytes integer of host memory, from which a checkpoint is written
 ---@field slowest_s? number a search gives up on steps that take longer
+---@field links table<string, Link>
 ---@field known Known
 
 ---@class Search: Derived
@@ -105,7 +106,7 @@ end
 ---@return integer
 local function snapshot_bytes(job, stage, graph)
   if stage.layout.pipeline == 1 then
-    return graph:saved_bytes()
+    return graph:saved_bytes(stage.layout.expert)
   elseif stage.index > 0 then
     return 0
   end
@@ -133,6 +134,7 @@ function search.derive(job, stage, mode)
   local dumps = graph:derive(learning, mode)
   return {
     graph = graph, mode = mode, dumps = dumps, snapshot_bytes = snapshot_bytes(job, stage, graph),
+    links = layouts.layer_links(stage.layout, job.device),
     known = { prices = {}, levels = {}, frontiers = {} },
   }
 end
@@ -147,7 +149,7 @@ local function begin(job, stage, derived)
   return {
     job = job, stage = stage, graph = derived.graph, mode = derived.mode, dumps = derived.dumps,
     snapshot_bytes = derived.snapshot_bytes, known = derived.known, slowest_s = derived.slowest_s,
-    shapes = shapes.list(job, stage.layout), groups = groups,
+    shapes = shapes.list(job, stage.layout), groups = groups, links = derived.links,
     reserve_bytes = layouts.reserve_bytes(stage.layout, job.device, groups),
   }
 end
@@ -158,8 +160,11 @@ end
 ---@return Prices prices which are shared
 function search.prices(job, derived, shape)
   local known, load = derived.known.prices, shape.load
-  local key = table.concat({ load.tokens, load.targets, load.examples, shape.head_rows, shape.mlp_rows }, " ")
-  known[key] = known[key] or memory_levels.price(derived.graph, shape, job.device)
+  local key = table.concat({
+    load.tokens, load.targets, load.examples, shape.head_rows, shape.mlp_rows,
+    next(derived.links) and shape.capacity.tokens or nil,
+  }, " ")
+  known[key] = known[key] or memory_levels.price(derived.graph, shape, job.device, derived.links)
   return known[key]
 end
 

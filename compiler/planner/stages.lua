@@ -5,7 +5,6 @@ local layouts = require "planner.layouts"
 
 local stages = {}
 
-local MESSAGE_LATENCY_S = 30e-6
 local SMALL_SUMS = 4 -- in a step, of metrics, the norm and the ranks' decisions
 
 ---@class Stage
@@ -35,18 +34,29 @@ function stages.uncut(job, layout)
 end
 
 ---@param job Job
+---@param layout Layout
+---@param purpose string
+---@param members integer
+---@param floats number
+---@return number
+local function sum_s(job, layout, purpose, members, floats)
+  return 2 * (members - 1) / members * 4 * floats / layouts.link(layout, job.device, purpose)
+end
+
+---@param job Job
 ---@param stage Stage
 ---@param prices Prices the stage's
 ---@return number
 local function exposed_reduction_s(job, stage, prices)
-  local layout, backward_s = stage.layout, 0
+  local layout, backward_s, divided = stage.layout, 0, 0
   for _, layer in ipairs(prices.layers) do
-    backward_s = backward_s + layer.backward_s
+    backward_s, divided = backward_s + layer.backward_s, divided + (layer.divided_parameters or 0)
   end
-  local bytes = 4 * job.trainable_parameters * #prices.layers / job.model.layer_count
-  local summing = layout.replicas * layout.context
-  local seconds = 2 * (summing - 1) / summing * bytes / layouts.link(layout, job.device, "replicas")
-  local latency_s = SMALL_SUMS * math.log(layout.ranks, 2) * MESSAGE_LATENCY_S
+  local all = job.trainable_parameters * #prices.layers / job.model.layer_count
+  local members = layout.replicas * layout.context
+  local seconds = sum_s(job, layout, "replicas", members, math.max(0, all - divided * layout.expert))
+    + sum_s(job, layout, "expert_replicas", members // layout.expert, divided)
+  local latency_s = SMALL_SUMS * math.log(layout.ranks, 2) * job.device.message_s
   -- The last bucket has no backward pass left to hide behind.
   return math.max(seconds / prices.gradient_buckets, seconds - backward_s) + latency_s
 end
@@ -59,7 +69,7 @@ end
 local function messages_s(job, stage, shape, prices)
   local layout = stage.layout
   local bytes = shape.load.tokens * prices.layers[#prices.layers].crossing_token_bytes
-  local each_s = MESSAGE_LATENCY_S + bytes / layouts.link(layout, job.device, "stages")
+  local each_s = job.device.message_s + bytes / layouts.link(layout, job.device, "stages")
   return layout.pipeline > 1 and 2 * each_s or 0
 end
 

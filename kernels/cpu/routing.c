@@ -11,38 +11,43 @@ static int32_t *integers_of(const Tensor *t, int64_t row) {
     return element_at(t, row, 0);
 }
 
-static void choose_for(const choose_experts_args *args, int64_t token) {
+static void choose_for(const choose_experts_args *args, RowRange own, int64_t token) {
     float buffer[SPAN];
     const float *logits = span_read(&args->logits, span_at(&args->logits, token, 0), buffer);
     Candidate last = {INFINITY, -1};
     for (int64_t j = 0; j < args->choices.columns; j++) {
         Candidate best = {-INFINITY, MAX_EXPERTS};
-        for (int32_t expert = 0; expert < args->logits.columns; expert++) {
+        for (int32_t expert = own.first; expert < own.end; expert++) {
             Candidate next = candidate_of(logits[expert], expert);
-            best = candidate_precedes(last, next) && candidate_precedes(next, best) ? next : best;
+            bool is_open = candidate_precedes(last, next) && (!args->first.columns || next.logit != 0);
+            best = is_open && candidate_precedes(next, best) ? next : best;
         }
         last = best;
-        integers_of(&args->choices, token)[j] = best.expert;
+        integers_of(&args->choices, token)[j] = best.expert < MAX_EXPERTS ? best.expert : -1;
+        integers_of(&args->places, token)[j] = -1;
+        memset(integers_of(&args->sources, token * args->choices.columns + j), -1, 2 * sizeof(int32_t));
     }
 }
 
 void cpu_choose_experts(const choose_experts_args *args) {
     const Tensor *choices = &args->choices;
     int32_t next[MAX_EXPERTS] = {0}, *offsets = args->offsets.data, busiest = 0;
+    RowRange own = columns_to_choose(args->first.columns ? args->first.data : NULL,
+                                     (int32_t)args->offsets.columns - 1, (int32_t)args->logits.columns);
 #pragma omp parallel for schedule(static) if (worth_threads(&args->logits))
     for (int64_t token = 0; token < choices->rows; token++)
-        choose_for(args, token);
+        choose_for(args, own, token);
     for (int64_t token = 0; token < choices->rows; token++)
-        for (int64_t j = 0; j < choices->columns; j++)
+        for (int64_t j = 0; j < choices->columns && i32_row(choices, token)[j] >= 0; j++)
             next[i32_row(choices, token)[j]]++;
     offsets[0] = 0;
-    for (int64_t expert = 0; expert < args->logits.columns; expert++) {
+    for (int64_t expert = own.first; expert < own.end; expert++, offsets++) {
         busiest = (int32_t)larger(busiest, next[expert]);
-        offsets[expert + 1] = offsets[expert] + next[expert];
-        next[expert] = offsets[expert];
+        offsets[1] = offsets[0] + next[expert];
+        next[expert] = offsets[0];
     }
     for (int32_t token = 0; token < choices->rows; token++)
-        for (int64_t j = 0; j < choices->columns; j++) {
+        for (int64_t j = 0; j < choices->columns && i32_row(choices, token)[j] >= 0; j++) {
             int32_t expert = i32_row(choices, token)[j], row = next[expert]++;
             integers_of(&args->places, token)[j] = row;
             memcpy(integers_of(&args->sources, row), (int32_t[]){token, expert}, 2 * sizeof(int32_t));
@@ -115,7 +120,9 @@ static float *source_in(const Tensor *matrix, const Tensor *sources, int64_t row
 // Without dx it is the forward op. Gives the gradient of the row's weight.
 static float gate_row(const expert_gate_backward_args *args, GateForm form, int64_t row) {
     const float *source = source_in(&args->weights, &args->sources, row);
-    float weight = source ? *source : 0;
+    if (!source)
+        return 0;
+    float weight = *source;
     int64_t inner = args->x.columns / 2, step = form.interleaved ? 2 : 1;
     double dweight = 0;
     for (int64_t first = 0; first < inner; first += SPAN) {

@@ -9,7 +9,10 @@ const char *check_choose_experts(const choose_experts_args *args) {
     REQUIRE(is(choices, DTYPE_I32, logits.rows, choices.columns) && choices.columns <= logits.columns &&
                 alike(args->places, choices),
             "choices and places must be i32 [tokens, k], with k at most the experts");
-    REQUIRE(is(args->offsets, DTYPE_I32, 1, logits.columns + 1), "offsets must be i32 [1, experts + 1]");
+    REQUIRE(!present(args->first) || is(args->first, DTYPE_F32, 1, 1), "first must be f32 [1, 1]");
+    int64_t experts = present(args->first) ? args->offsets.columns - 1 : logits.columns;
+    REQUIRE(is(args->offsets, DTYPE_I32, 1, experts + 1) && experts >= 1 && experts <= logits.columns,
+            "offsets must be i32 [1, experts + 1]");
     REQUIRE(is(args->sources, DTYPE_I32, choices.rows * choices.columns, 2) &&
                 args->sources.rows <= INT32_MAX / 2,
             "sources must be i32 [tokens * k, 2], with fewer than 2^30 rows");

@@ -72,7 +72,7 @@ const char *check_all_to_all(const all_to_all_args *args) {
 }
 
 const char *check_share(const share_args *args) {
-    REQUIRE(args->x.dtype == args->out.dtype && args->out.rows == 1, "out must be one row of x's type");
+    REQUIRE(args->x.dtype == args->out.dtype, "x and out must have one type");
     return NULL;
 }
 

@@ -35,7 +35,9 @@ static void list_saved(Job *job) {
         listed[rank->program] = true;
         FOR_EACH (binding, program->bindings)
             if (*binding->file && !is_among(binding, job->saved.items, earlier))
-                LIST_PUSH(job->saved, (Saved){binding, program, (int32_t)(rank - plan->layout.ranks.items)});
+                LIST_PUSH(job->saved,
+                          (Saved){binding, program, (int32_t)(rank - plan->layout.ranks.items),
+                                  binding->group ? layout_group(&plan->layout, binding->group) : NULL});
     }
     free(listed);
 }

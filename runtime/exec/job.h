@@ -20,6 +20,7 @@ typedef struct {
     const Binding *binding;
     const Program *program;
     int32_t rank;
+    const Group *group; // if that rank's subgroup of it divides the tensor
 } Saved;
 
 typedef struct {
@@ -42,13 +43,27 @@ void job_close(Job *job);
 // An open job is rank 0's until this is called.
 bool job_take_rank(Job *job, int32_t rank, Error *error);
 
-// With no `arenas`, its data is NULL.
-static inline Tensor saved_tensor(const Saved *saved, char *const arenas[SPACE_COUNT]) {
+// The shape that files give a tensor, from that of the share of one of so many ranks.
+static inline Tensor whole_shape(const Binding *binding, Tensor share, int32_t members) {
+    *(binding->run == share.rows * share.columns ? &share.rows : &share.columns) *= members;
+    return (Tensor){NULL, share.rows, share.columns, share.columns, share.dtype};
+}
+
+// What one rank holds of it. With no `arenas`, its data is NULL.
+static inline Tensor saved_share(const Saved *saved, char *const arenas[SPACE_COUNT]) {
     return view_bind(saved->program, saved->binding->view, saved->program->capacity, arenas);
 }
 
+static inline int32_t saved_shares(const Saved *saved) {
+    return saved->group ? saved->group->size : 1;
+}
+
+static inline Tensor saved_shape(const Saved *saved) {
+    return whole_shape(saved->binding, saved_share(saved, NULL), saved_shares(saved));
+}
+
 static inline int64_t saved_bytes(const Saved *saved) {
-    Tensor tensor = saved_tensor(saved, NULL);
+    Tensor tensor = saved_shape(saved);
     return tensor.rows * tensor.columns * dtype_bytes(tensor.dtype);
 }
 

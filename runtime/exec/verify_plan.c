@@ -30,6 +30,13 @@ static const char *check_sizes(const Instruction *instruction, const Group *grou
     }
 }
 
+static bool holds_all(const Layout *layout, const Group *group, int32_t program) {
+    FOR_EACH (rank, layout->ranks)
+        if (rank->program == program && group->seats[rank - layout->ranks.items].subgroup == NO_SUBGROUP)
+            return false;
+    return true;
+}
+
 static const char *check_collective(const Layout *layout, int32_t program, const Instruction *instruction) {
     const char *name = instruction_group(instruction);
     if (!name)
@@ -37,13 +44,21 @@ static const char *check_collective(const Layout *layout, int32_t program, const
     const Group *group = layout_group(layout, name);
     if (!group)
         return "the plan has no such group";
-    FOR_EACH (rank, layout->ranks)
-        if (rank->program == program && group->seats[rank - layout->ranks.items].subgroup == NO_SUBGROUP)
-            return "a rank that runs it is not in its group";
-    return check_sizes(instruction, group);
+    return holds_all(layout, group, program) ? check_sizes(instruction, group)
+                                             : "a rank that runs it is not in its group";
+}
+
+static bool verify_divided(const Plan *plan, const Program *program, const Binding *binding, Error *error) {
+    const Group *group = layout_group(&plan->layout, binding->group);
+    bool ok = group && view_is_dense(binding->view) && elements_of(binding->view) % binding->run == 0 &&
+              holds_all(&plan->layout, group, (int32_t)(program - plan->programs.items));
+    return ok || FAIL(error, "tensor %s is not divided among the ranks that have it", binding->name);
 }
 
 static bool verify_collectives(const Plan *plan, const Program *program, Error *error) {
+    FOR_EACH (binding, program->bindings)
+        if (binding->group && *binding->file && !verify_divided(plan, program, binding, error))
+            return false;
     FOR_EACH (instruction, program->instructions) {
         const char *mistake =
             check_collective(&plan->layout, (int32_t)(program - plan->programs.items), instruction);

@@ -22,10 +22,10 @@ const Field FEEDS[FEED_KINDS] = {
     [FEED_SCHEDULE] = {"schedule", DTYPE_F32, COUNT_FIXED, 3},
 };
 
-const CountInfo COUNT_OWN_SEGMENTS = {"own_segments", COUNT_SEGMENTS, SEGMENT_PIECES};
+const CountInfo COUNT_OWN_SEGMENTS = {"own_segments", COUNT_SEGMENTS, .factor = SEGMENT_PIECES};
 
 CountInfo count_whole_tokens(int32_t parts) {
-    return (CountInfo){"whole_tokens", COUNT_TOKENS, parts};
+    return (CountInfo){"whole_tokens", COUNT_TOKENS, .factor = parts};
 }
 
 Field feed_row_order(const Program *program) {

@@ -42,7 +42,7 @@ const Numbers *program_numbers(Program *program, const void *values, int64_t cou
 }
 
 CountInfo program_count(const Program *program, Count count) {
-    return count < PACKING_COUNTS ? (CountInfo){COUNT_NAMES[count], count, 1}
+    return count < PACKING_COUNTS ? (CountInfo){COUNT_NAMES[count], count, .factor = 1}
                                   : program->counts.items[count - PACKING_COUNTS];
 }
 
@@ -55,7 +55,7 @@ Count program_count_named(const Program *program, const char *name) {
 
 static int64_t rows_of(const Program *program, Count count, const int64_t counts[PACKING_COUNTS]) {
     CountInfo info = program_count(program, count);
-    return info.factor * counts[info.base];
+    return info.factor * (info.full ? program->capacity : counts)[info.base];
 }
 
 int64_t program_capacity(const Program *program, Count count) {

@@ -20,6 +20,8 @@ typedef struct {
     const char *name;
     Count base;
     int64_t factor;
+    bool full;     // for each that `base` has room for, so that all ranks have as many
+    int64_t usual; // the factor that a full one is expected to be worked on by; plans do not keep it
 } CountInfo;
 
 typedef enum { USE_WEIGHTS, USE_ADAPTERS, USE_OPTIMIZER, USE_ACTIVATIONS, USE_SCRATCH, USE_KINDS } BufferUse;
@@ -108,6 +110,10 @@ typedef struct {
     const char *name, *file;
     View view;
     bool vector; // its one row is saved with one dimension
+    // With a group, each member holds a share, and the tensor is a `run` of elements from each in turn, over
+    // and over. It has the view's columns if that is a single run, and otherwise the view's rows.
+    const char *group;
+    int64_t run;
 } Binding;
 
 typedef struct {

@@ -7,6 +7,7 @@
 // Sizes stay low enough that a product of two, in bytes, cannot overflow unnoticed.
 static const int64_t MAX_SIZE = (int64_t)1 << 44;
 enum { MAX_LAG = 1024, MAX_LAYER = 1 << 20, MAX_ROUTINES = 64 };
+enum { BINDING_MATRIX, BINDING_VECTOR, BINDING_DIVIDED };
 
 typedef struct {
     Bytes *bytes;
@@ -86,6 +87,7 @@ static void put_declarations(Writer *writer, const Program *program) {
         put_text(writer, count->name);
         put_integer(writer, count->base);
         put_integer(writer, count->factor);
+        put_integer(writer, count->full);
     }
     put_integer(writer, (int64_t)program->lr_factors.count);
     FOR_EACH (factor, program->lr_factors)
@@ -126,7 +128,11 @@ void program_encode(const Program *program, Bytes *bytes) {
         put_text(writer, binding->name);
         put_text(writer, binding->file);
         put_view(writer, binding->view);
-        put_integer(writer, binding->vector);
+        put_integer(writer, binding->group ? BINDING_DIVIDED : binding->vector);
+        if (binding->group) {
+            put_text(writer, binding->group);
+            put_integer(writer, binding->run);
+        }
     }
     put_integer(writer, (int64_t)program->instructions.count);
     FOR_EACH (instruction, program->instructions)
@@ -301,6 +307,7 @@ static void get_declarations(Reader *reader) {
         CountInfo count = {.name = get_text(reader)};
         count.base = (Count)get_integer(reader, COUNT_TOKENS, PACKING_COUNTS - 1);
         count.factor = get_integer(reader, 1, MAX_COUNT_FACTOR);
+        count.full = get_index(reader, 2);
         LIST_PUSH(program->counts, count);
     }
     for (int64_t left = get_length(reader, sizeof(double)); left > 0 && reader->ok; left--)
@@ -342,7 +349,10 @@ bool program_decode_body(const char *data, size_t length, Program *program, Erro
         Binding binding = {.name = get_text(reader)};
         binding.file = get_text(reader);
         binding.view = get_view(reader);
-        binding.vector = get_integer(reader, 0, 1);
+        int64_t form = get_integer(reader, BINDING_MATRIX, BINDING_DIVIDED);
+        binding.vector = form == BINDING_VECTOR;
+        binding.group = form == BINDING_DIVIDED ? get_text(reader) : NULL;
+        binding.run = binding.group ? get_integer(reader, 1, MAX_SIZE) : 0;
         LIST_PUSH(program->bindings, binding);
     }
     for (int64_t left = get_length(reader, 7); left > 0 && reader->ok; left--)

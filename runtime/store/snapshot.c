@@ -19,7 +19,7 @@ FileNames snapshot_files(const Job *job) {
 static void write_header(const Job *job, const char *file, FILE *stream) {
     LIST(StoredTensor) entries = {0};
     FOR_EACH (saved, job->saved) {
-        Tensor tensor = saved_tensor(saved, NULL);
+        Tensor tensor = saved_shape(saved);
         if (strcmp(saved->binding->file, file) == 0)
             LIST_PUSH(entries, (StoredTensor){.name = (char *)saved->binding->name,
                                               .dtype = tensor.dtype,
@@ -86,7 +86,7 @@ static bool read_tensors(Snapshot *snapshot, const char *file, const char *folde
     bool ok = store_open_file(&store, path, error);
     FOR_EACH (saved, snapshot->job->saved) {
         if (ok && strcmp(saved->binding->file, file) == 0) {
-            Tensor tensor = saved_tensor(saved, NULL);
+            Tensor tensor = saved_shape(saved);
             const StoredTensor *stored = store_find(&store, saved->binding->name, tensor, error);
             ok = stored && stored_read(stored, 0, tensor.rows * tensor.columns, tensor.dtype, start, error);
         }

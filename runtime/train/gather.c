@@ -9,16 +9,25 @@ static void append_piece(void *context, const void *piece, int64_t bytes) {
     *end = mempcpy(*end, piece, bytes);
 }
 
+static int32_t holder_of(const Saved *saved, int32_t member) {
+    if (!saved->group)
+        return saved->rank;
+    const Seat *seats = saved->group->seats;
+    int32_t rank = 0;
+    while (seats[rank].subgroup != seats[saved->rank].subgroup || seats[rank].member != member)
+        rank++;
+    return rank;
+}
+
 // Only the holder's has data.
-static Tensor held_span(const Engine *engine, const Saved *saved) {
-    bool own = saved->rank == engine->cluster.rank;
-    return with_gaps(saved_tensor(saved, own ? engine->machine.arenas : NULL));
+static Tensor held_span(const Engine *engine, const Saved *saved, int32_t holder) {
+    return with_gaps(saved_share(saved, holder == engine->cluster.rank ? engine->machine.arenas : NULL));
 }
 
 // A broadcast uses the connections that are already there; sends to rank 0 would take memory for new ones.
-static bool pass_round(Engine *engine, const Saved *saved, PieceReceiver *receive, void *context,
-                       Error *error) {
-    Tensor span = held_span(engine, saved);
+static bool pass_round(Engine *engine, const Saved *saved, int32_t holder, PieceReceiver *receive,
+                       void *context, Error *error) {
+    Tensor span = held_span(engine, saved, holder);
     char *piece = allocate(MAILBOX_BYTES, 1);
     bool ok = true;
     for (int64_t done = 0, total = tensor_bytes(span); ok && done < total; done += MAILBOX_BYTES) {
@@ -28,7 +37,7 @@ static bool pass_round(Engine *engine, const Saved *saved, PieceReceiver *receiv
             ok = machine_download(&engine->machine, STREAM_COMPUTE,
                                   (Tensor){(char *)span.data + done, 1, bytes, bytes, DTYPE_U8}, append_piece,
                                   &end, error);
-        ok = ok && cluster_broadcast(&engine->cluster, piece, bytes, saved->rank, error);
+        ok = ok && cluster_broadcast(&engine->cluster, piece, bytes, holder, error);
         if (ok && receive)
             receive(context, piece, bytes);
     }
@@ -37,13 +46,15 @@ static bool pass_round(Engine *engine, const Saved *saved, PieceReceiver *receiv
 }
 
 // The others hear of rank 0's own tensors too, which shows their launchers that the save is getting on.
-bool gather_tensor(Engine *engine, const Saved *saved, PieceReceiver *receive, void *context, Error *error) {
-    int64_t request = saved - engine->job->saved.items;
+bool gather_tensor(Engine *engine, const Saved *saved, int32_t member, PieceReceiver *receive, void *context,
+                   Error *error) {
+    int32_t holder = holder_of(saved, member);
+    int64_t request = (saved - engine->job->saved.items) * MAX_RANKS + holder;
     if (!cluster_broadcast(&engine->cluster, &request, sizeof request, 0, error))
         return false;
-    return saved->rank == 0 ? machine_download(&engine->machine, STREAM_COMPUTE, held_span(engine, saved),
-                                               receive, context, error)
-                            : pass_round(engine, saved, receive, context, error);
+    return holder == 0 ? machine_download(&engine->machine, STREAM_COMPUTE, held_span(engine, saved, holder),
+                                          receive, context, error)
+                       : pass_round(engine, saved, holder, receive, context, error);
 }
 
 bool gather_show_progress(Engine *engine, Error *error) {
@@ -59,8 +70,9 @@ bool gather_finish(Engine *engine, Error *error) {
             return true;
         if (request == NOTHING_YET)
             continue;
-        const Saved *saved = &engine->job->saved.items[request];
-        if (saved->rank > 0 && !pass_round(engine, saved, NULL, NULL, error))
+        const Saved *saved = &engine->job->saved.items[request / MAX_RANKS];
+        int32_t holder = (int32_t)(request % MAX_RANKS);
+        if (holder > 0 && !pass_round(engine, saved, holder, NULL, NULL, error))
             return false;
     }
 }

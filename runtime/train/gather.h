@@ -10,8 +10,9 @@ static inline Tensor with_gaps(Tensor tensor) {
     return (Tensor){tensor.data, 1, elements, elements, tensor.dtype};
 }
 
-// On rank 0: hands over one of the job's saved tensors, gaps included, a piece at a time.
-bool gather_tensor(Engine *engine, const Saved *saved, PieceReceiver *receive, void *context, Error *error);
+// On rank 0: hands over a share of one of the job's saved tensors, gaps included, a piece at a time.
+bool gather_tensor(Engine *engine, const Saved *saved, int32_t member, PieceReceiver *receive, void *context,
+                   Error *error);
 
 // On rank 0: asks for nothing, but restarts every rank's time-out.
 bool gather_show_progress(Engine *engine, Error *error);

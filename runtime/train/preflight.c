@@ -114,7 +114,7 @@ static int64_t bytes_to_write(const Job *job, int64_t step) {
     double bytes = (double)(job->settings.steps - step) * HISTORY_STEP_BYTES;
     FOR_EACH (saved, job->saved) {
         int64_t copies = checkpoints + (strcmp(saved->binding->file, OPTIMIZER_FILE) != 0);
-        bytes += (double)copies * (double)tensor_bytes(saved_tensor(saved, NULL));
+        bytes += (double)copies * (double)saved_bytes(saved);
     }
     return (int64_t)MIN(bytes, 0x1p62);
 }

@@ -11,21 +11,29 @@
 
 enum { LARGEST_FP16 = 65504 };
 
+// Takes the first `row_bytes` of every `stride_bytes` that it receives, and puts them `step_bytes` apart.
 typedef struct {
-    Tensor tensor;
-    char *end;
-    int64_t received_bytes;
+    char *start;
+    int64_t row_bytes, stride_bytes, step_bytes, received_bytes;
 } TensorCopier;
+
+static TensorCopier copier_for(const Saved *saved, int32_t member, char *whole) {
+    Tensor share = saved_share(saved, NULL);
+    int64_t unit = dtype_bytes(share.dtype), run_bytes = saved->binding->run * unit;
+    if (saved->group)
+        return (TensorCopier){whole + member * run_bytes, run_bytes, run_bytes,
+                              saved->group->size * run_bytes, 0};
+    return (TensorCopier){whole, share.columns * unit, share.stride * unit, share.columns * unit, 0};
+}
 
 static void copy_piece(void *context, const void *piece, int64_t bytes) {
     TensorCopier *copier = context;
-    const Tensor *tensor = &copier->tensor;
-    int64_t stride_bytes = tensor->stride * dtype_bytes(tensor->dtype);
-    int64_t row_bytes = tensor->columns * dtype_bytes(tensor->dtype);
-    for (int64_t done = 0, into_row; done < bytes; done += stride_bytes - into_row) {
-        into_row = (copier->received_bytes + done) % stride_bytes;
-        copier->end =
-            mempcpy(copier->end, (const char *)piece + done, MAX(0, MIN(row_bytes - into_row, bytes - done)));
+    for (int64_t done = 0, into_row; done < bytes; done += copier->stride_bytes - into_row) {
+        int64_t row = (copier->received_bytes + done) / copier->stride_bytes;
+        into_row = (copier->received_bytes + done) % copier->stride_bytes;
+        if (into_row < copier->row_bytes)
+            memcpy(copier->start + row * copier->step_bytes + into_row, (const char *)piece + done,
+                   MIN(copier->row_bytes - into_row, bytes - done));
     }
     copier->received_bytes += bytes;
 }
@@ -47,7 +55,7 @@ static bool all_within(const char *values, size_t count, float limit) {
 // in.
 static bool check_values(const Saved *saved, const char *values, bool is_result, Error *error) {
     const Binding *binding = saved->binding;
-    size_t count = saved_tensor(saved, NULL).dtype == DTYPE_F32 ? saved_bytes(saved) / sizeof(float) : 0;
+    size_t count = saved_shape(saved).dtype == DTYPE_F32 ? saved_bytes(saved) / sizeof(float) : 0;
     if (!all_within(values, count, FLT_MAX))
         return FAIL(error, "the last update left %s not finite" DIVERGED, binding->name);
     return !is_result || !strstr(binding->file, ADAPTER_TENSORS_FILE) ||
@@ -69,9 +77,12 @@ bool state_take(Engine *engine, int64_t step, const Ranking *ranking, Snapshot *
     snapshot->tally = (Tally){engine->packer.skipped_steps, engine_batches_to_prepare(engine), *ranking};
     char *start = snapshot->tensors;
     FOR_EACH (saved, snapshot->job->saved) {
-        TensorCopier copier = {saved_tensor(saved, NULL), start, 0};
-        if (!gather_tensor(engine, saved, copy_piece, &copier, error) ||
-            !check_values(saved, start, is_result, error))
+        for (int32_t member = 0; member < saved_shares(saved); member++) {
+            TensorCopier copier = copier_for(saved, member, start);
+            if (!gather_tensor(engine, saved, member, copy_piece, &copier, error))
+                return false;
+        }
+        if (!check_values(saved, start, is_result, error))
             return false;
         start += saved_bytes(saved);
     }
@@ -94,6 +105,19 @@ static bool read_tensor(Machine *machine, Tensor tensor, const StoredTensor *sto
     return ok;
 }
 
+static bool read_share(Engine *engine, Tensor share, const StoredTensor *stored, const Group *group,
+                       int64_t run, Error *error) {
+    int64_t elements = share.rows * share.columns, run_bytes = run * dtype_bytes(share.dtype);
+    int32_t member = group->seats[engine->cluster.rank].member;
+    char *whole = allocate(tensor_bytes(share), group->size);
+    bool ok = stored_read(stored, 0, elements * group->size, share.dtype, whole, error);
+    for (int64_t i = 0; i < elements / run; i++)
+        memmove(whole + i * run_bytes, whole + (i * group->size + member) * run_bytes, run_bytes);
+    ok = ok && machine_upload(&engine->machine, STREAM_COMPUTE, share, whole, error);
+    free(whole);
+    return ok;
+}
+
 static bool read_tensors(Engine *engine, const char *file, const char *path, bool prepared, Error *error) {
     TensorStore store = {0};
     bool ok = store_open_file(&store, path, error);
@@ -104,8 +128,11 @@ static bool read_tensors(Engine *engine, const char *file, const char *path, boo
             continue;
         pulse_beat(engine->cluster.pulse);
         Tensor tensor = view_bind(program, binding->view, program->capacity, engine->machine.arenas);
-        const StoredTensor *stored = store_find(&store, binding->name, tensor, error);
-        ok = stored && read_tensor(&engine->machine, tensor, stored, error);
+        const Group *group = binding->group ? layout_group(&engine->job->plan.layout, binding->group) : NULL;
+        const StoredTensor *stored =
+            store_find(&store, binding->name, whole_shape(binding, tensor, group ? group->size : 1), error);
+        ok = stored && (group ? read_share(engine, tensor, stored, group, binding->run, error)
+                              : read_tensor(&engine->machine, tensor, stored, error));
     }
     store_close(&store);
     return ok;

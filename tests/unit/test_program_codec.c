@@ -16,7 +16,7 @@ static Bytes encoded_sample(void) {
     positions.columns = positions.stride = 1;
     program->buffers.items[positions.buffer].dtype = DTYPE_I32;
     program->calls.items[SMALL_BACKWARD].lag = 3;
-    LIST_PUSH(program->counts, (CountInfo){"picked", COUNT_EXAMPLES, 4});
+    LIST_PUSH(program->counts, (CountInfo){"picked", COUNT_EXAMPLES, .factor = 4});
     LIST_PUSH(program->lr_factors, 1);
     LIST_PUSH(program->lr_factors, 16);
     View picked = small_buffer(program, 4, false);

@@ -228,8 +228,8 @@ TWINS(an_operand_follows_another_count_of_equal_capacity, "instruction 1 (copy):
 
 TWINS(an_operand_follows_a_declared_count_of_equal_capacity, "instruction 1 (copy): ") {
     View a = small_buffer(program, 0, false), b = small_buffer(program, 1, false);
-    LIST_PUSH(program->counts,
-              (CountInfo){"routed", COUNT_EXAMPLES, SMALL_TOKENS / program->capacity[COUNT_EXAMPLES]});
+    LIST_PUSH(program->counts, (CountInfo){"routed", COUNT_EXAMPLES,
+                                           .factor = SMALL_TOKENS / program->capacity[COUNT_EXAMPLES]});
     a.count = PACKING_COUNTS;
     b.count = broken ? COUNT_TOKENS : PACKING_COUNTS;
     APPEND(program, FORWARD, COMPUTE, fill, .out = a);

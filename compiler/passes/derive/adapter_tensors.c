@@ -30,7 +30,7 @@ int32_t adapter_store(Graph *graph, const Adapter *adapter, const AdapterTensor 
     const char *key = adapter_key(graph, tensor);
     const char *file =
         adapter->trainable ? program_text(program, "%s/" ADAPTER_TENSORS_FILE, adapter->name) : "";
-    LIST_PUSH(program->bindings, (Binding){key, file, exact, vector});
+    LIST_PUSH(program->bindings, (Binding){key, file, exact, .vector = vector});
     if (adapter->saved && !tensor->in_pieces) {
         View out = view_is_dense(exact) ? exact : graph_temporary_like(graph, exact);
         EMIT(graph, load, .out = out, .source = program_text(program, "adapter %s", adapter->name),

@@ -279,18 +279,39 @@ static void all_to_all_rule(Tape *tape, Instruction *forward, const View *g) {
     DERIVE(tape, forward->all_to_all.x, all_to_all, out, .x = *g, .group = forward->all_to_all.group);
 }
 
+static void reduce_scatter_rule(Tape *tape, Instruction *forward, const View *g) {
+    const reduce_scatter_fields *op = &forward->reduce_scatter;
+    View outbox = graph_temporary_like(tape->graph, op->out);
+    EMIT(tape->graph, copy, .x = *g, .out = outbox);
+    DERIVE(tape, op->x, all_gather, out, .x = outbox, .group = op->group);
+}
+
+static void pad_rule(Tape *tape, Instruction *forward, const View *g) {
+    const pad_fields *op = &forward->pad;
+    View inside = view_columns(view_rows(*g, op->row, op->x.rows), op->column, op->x.columns);
+    inside.count = op->x.count;
+    DERIVE(tape, op->x, copy, out, .x = inside);
+}
+
 #define RULE(name, outputs) [OP_##name] = {name##_rule, outputs}
 
 const Rule RULES[OP_COUNT] = {
-    RULE(linear, 1),       RULE(matmul, 1),        RULE(copy, 1),
-    RULE(add, 1),          RULE(mul, 1),           RULE(div, 1),
-    RULE(scale, 1),        RULE(sum, 1),           RULE(group_sum, 1),
-    RULE(gather_rows, 1),  RULE(scale_columns, 1), RULE(logprob, 1),
-    RULE(activation, 1),   RULE(gated, 1),         RULE(curve, 1),
-    RULE(dropout, 1),      RULE(rmsnorm, 1),       RULE(rope, 1),
-    RULE(attention, 1),    RULE(split_heads, 2),   RULE(scale_rows, 1),
-    RULE(convolution, 1),  RULE(delta_rule, 1),    RULE(add_sinks, 1),
-    RULE(route, 1),        RULE(expert_gate, 1),   RULE(combine, 1),
-    RULE(scatter_rows, 1), RULE(deal_columns, 1),  RULE(collect_columns, 1),
-    RULE(all_gather, 1),   RULE(all_sum, 1),       RULE(all_to_all, 1),
+    RULE(linear, 1),        RULE(matmul, 1),
+    RULE(copy, 1),          RULE(add, 1),
+    RULE(mul, 1),           RULE(div, 1),
+    RULE(scale, 1),         RULE(sum, 1),
+    RULE(group_sum, 1),     RULE(gather_rows, 1),
+    RULE(scale_columns, 1), RULE(logprob, 1),
+    RULE(activation, 1),    RULE(gated, 1),
+    RULE(curve, 1),         RULE(dropout, 1),
+    RULE(rmsnorm, 1),       RULE(rope, 1),
+    RULE(attention, 1),     RULE(split_heads, 2),
+    RULE(scale_rows, 1),    RULE(convolution, 1),
+    RULE(delta_rule, 1),    RULE(add_sinks, 1),
+    RULE(route, 1),         RULE(expert_gate, 1),
+    RULE(combine, 1),       RULE(scatter_rows, 1),
+    RULE(deal_columns, 1),  RULE(collect_columns, 1),
+    RULE(all_gather, 1),    RULE(all_sum, 1),
+    RULE(all_to_all, 1),    RULE(reduce_scatter, 1),
+    RULE(pad, 1),
 };

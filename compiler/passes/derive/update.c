@@ -22,6 +22,11 @@ static View add_state(Optimizer *optimizer, Parameter *trained, int kind, View s
     View state = graph_append(graph, &optimizer->flats[kind], dtype, USE_OPTIMIZER, shape);
     graph_bind(graph, program_text(&graph->program, "%s.%s", trained->name, SUFFIXES[kind]), OPTIMIZER_FILE,
                kind <= VARIANCE ? view_corner(state, trained->exact) : state);
+    if (trained->run) {
+        Binding *binding = &graph->program.bindings.items[graph->program.bindings.count - 1];
+        binding->group = program_text(&graph->program, "%s", optimizer->learning->role.experts_group);
+        binding->run = trained->run;
+    }
     trained->state_bytes += shape.rows * shape.columns * dtype_bytes(dtype);
     return state;
 }
@@ -53,16 +58,26 @@ static void emit_step(Optimizer *optimizer, Parameter *trained) {
 }
 
 // Of two stages that share a parameter, only the first counts it.
-static void emit_norm(Graph *graph, const Role *role) {
-    graph->norm_squared = graph_temporary(graph, DTYPE_F32, shape_fixed(1, 1));
-    EMIT(graph, fill, .out = graph->norm_squared);
+static void emit_squares(Graph *graph, const Role *role, bool divided) {
     FOR_EACH (index, graph->trained) {
         const Parameter *trained = graph_parameter(graph, *index);
         View gradient = graph_gradient(graph, trained->value);
+        if ((trained->run > 0) != divided)
+            continue;
         graph_bind(graph, program_text(&graph->program, "%s.gradient", trained->name), "", gradient);
         if (!trained->shared || role->stage == 0)
             COALESCE(graph, sum_squares, .x = gradient, .total = graph->norm_squared);
     }
+}
+
+static void emit_norm(Graph *graph, const Role *role) {
+    graph->norm_squared = graph_temporary(graph, DTYPE_F32, shape_fixed(1, 1));
+    EMIT(graph, fill, .out = graph->norm_squared);
+    emit_squares(graph, role, true);
+    if (role->experts > 1)
+        EMIT(graph, all_reduce, .x = graph->norm_squared,
+             .group = program_text(&graph->program, "%s", role->experts_group));
+    emit_squares(graph, role, false);
     if (role->stages > 1)
         EMIT(graph, all_reduce, .x = graph->norm_squared,
              .group = program_text(&graph->program, "%s", role->stages_group));

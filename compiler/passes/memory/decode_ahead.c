@@ -80,7 +80,7 @@ static void visit(Stager *stager, Instruction *instruction) {
     int64_t position = position_of(stager, instruction);
     if (instruction->stream != STREAM_COMPUTE)
         return;
-    if (op_is(instruction->op, STAGES_WEIGHTS)) {
+    if (op_is(instruction->op, STAGES_WEIGHTS) && instruction->operands[0].count == COUNT_FIXED) {
         LIST_PUSH(stager->pending, instruction);
         FOR_EACH_OPERAND (view, role, instruction)
             stager->start =

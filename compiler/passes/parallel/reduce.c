@@ -11,13 +11,17 @@ static void emit_sum(Graph *graph, int32_t block, int64_t after, View x, const c
     EMIT(graph, all_reduce, .x = x, .group = program_text(&graph->program, "%s", group));
 }
 
-// `last` means nothing in the update block, until overlap_reductions moves these into the loop.
+// `last` means nothing in the update block, until overlap_reductions moves these into the loop. An expert has
+// met the tokens of all who divide the experts with it.
 static void reduce_gradients(Graph *graph, const Role *role) {
-    const char *group = program_text(&graph->program, "%s", role->replicas_group);
     graph_enter(graph, BLOCK_UPDATE, AT_START);
-    FOR_EACH (index, graph->trained)
-        EMIT(graph, all_reduce, .x = graph_gradient(graph, graph_parameter(graph, *index)->value),
-             .group = group, .last = 1);
+    FOR_EACH (index, graph->trained) {
+        const Parameter *trained = graph_parameter(graph, *index);
+        const char *group = trained->run ? role->expert_replicas_group : role->replicas_group;
+        if (group)
+            EMIT(graph, all_reduce, .x = graph_gradient(graph, trained->value),
+                 .group = program_text(&graph->program, "%s", group), .last = 1);
+    }
 }
 
 // Each example's row is written by one replica, and is zero on the others.
@@ -108,7 +112,8 @@ static void start_bucket(Mover *mover, Pending *bucket, size_t count) {
     for (size_t i = 0; i < count; i++) {
         View next = bucket[i].sum.all_reduce.x,
              *run = sums.count ? &sums.items[sums.count - 1].all_reduce.x : NULL;
-        if (run && run->buffer == next.buffer && view_end(*run) == next.offset) {
+        if (run && run->buffer == next.buffer && view_end(*run) == next.offset &&
+            strcmp(sums.items[sums.count - 1].all_reduce.group, bucket[i].sum.all_reduce.group) == 0) {
             run->stride = run->columns = view_end(next) - run->offset;
             run->rows = 1;
         } else {

@@ -54,16 +54,18 @@ void bundle_weights(Pass *pass) {
     }
 }
 
-// Each member reads a slice of the tensor from the files, and they gather it in `whole`.
-static void share_reading(Pass *pass, Instruction *instruction, View whole) {
-    Graph *graph = pass->graph;
-    load_fields *load = &instruction->load;
-    load->rows = load->out.rows;
-    load->columns = load->out.columns;
-    load->group = group_name(pass);
-    load->out = graph_temporary_like(graph, shape_with_columns(whole, whole.columns / pass->choices->shards));
-    graph_follow(graph, instruction);
-    EMIT(graph, all_gather, .x = load->out, .out = whole, .group = load->group);
+void load_in_slices(Graph *graph, Instruction *load, View whole, int64_t members, const char *group) {
+    load_fields *op = &load->load;
+    op->rows = op->out.rows;
+    op->columns = op->out.columns;
+    op->group = group;
+    op->out = graph_temporary_like(graph, shape_with_columns(whole, whole.columns / members));
+    graph_follow(graph, load);
+    EMIT(graph, all_gather, .x = op->out, .out = whole, .group = group);
+}
+
+static void share_reading(Pass *pass, Instruction *load, View whole) {
+    load_in_slices(pass->graph, load, whole, pass->choices->shards, group_name(pass));
 }
 
 // A tensor is quantized whole, since its scales share an offset.

@@ -11,25 +11,37 @@ struct Foremost {
     }
 };
 
+const float *first_of(const choose_experts_args &op) {
+    return op.first.columns ? (const float *)op.first.data : nullptr;
+}
+
 // A warp takes a token. Each choice is the foremost of those that come after the last one.
 const char *choose(const choose_experts_args &op, const Launch &launch) {
     AnyView logits(op.logits);
-    View<int32_t> choices = view<int32_t>(op.choices);
+    View<int32_t> choices = view<int32_t>(op.choices), places = view<int32_t>(op.places),
+                  sources = view<int32_t>(op.sources);
+    const float *first = first_of(op);
+    int experts = (int)op.offsets.columns - 1;
     return for_each_in_warps(launch, logits.rows, 1, [=] __device__(int64_t token, int64_t, int lane) {
+        RowRange own = columns_to_choose(first, experts, (int32_t)logits.columns);
         Candidate last = {INFINITY, -1};
         for (int j = 0; j < choices.columns; j++) {
             Candidate best = {-INFINITY, MAX_EXPERTS};
-            for (int expert = lane; expert < logits.columns; expert += WARP) {
+            for (int expert = own.first + lane; expert < own.end; expert += WARP) {
                 Candidate next = candidate_of(logits.get(token, expert), expert);
-                best = candidate_precedes(last, next) ? Foremost()(next, best) : best;
+                bool is_open = candidate_precedes(last, next) && (!first || next.logit != 0);
+                best = is_open ? Foremost()(next, best) : best;
             }
             UNROLLED for (int distance = WARP / 2; distance > 0; distance /= 2) {
                 best = Foremost()(best, {__shfl_xor_sync(ALL_LANES, best.logit, distance),
                                          __shfl_xor_sync(ALL_LANES, best.expert, distance)});
             }
             last = best;
-            if (lane == 0)
-                choices.at(token, j) = best.expert;
+            if (lane == 0) {
+                int64_t row = token * choices.columns + j;
+                choices.at(token, j) = best.expert < MAX_EXPERTS ? best.expert : -1;
+                places.at(token, j) = sources.at(row, 0) = sources.at(row, 1) = -1;
+            }
         }
     });
 }
@@ -37,13 +49,15 @@ const char *choose(const choose_experts_args &op, const Launch &launch) {
 // A counting sort. A block takes an expert, and each of its warps a stretch of the tokens: first to count,
 // and then to place. A token chooses an expert once at most.
 __global__ void __launch_bounds__(MAX_BLOCK_THREADS)
-    sort_kernel(View<int32_t> choices, int32_t *offsets, View<int32_t> sources, View<int32_t> places) {
-    int expert = blockIdx.x, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    sort_kernel(View<int32_t> choices, int32_t *offsets, View<int32_t> sources, View<int32_t> places,
+                const float *first_expert, int columns) {
+    int expert = columns_to_choose(first_expert, gridDim.x, columns).first + blockIdx.x;
+    int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     int tokens = (int)choices.rows, stretch = (int)divide_up(tokens, MAX_BLOCK_THREADS) * WARP;
     int first = warp * stretch, end = min(first + stretch, tokens), lower = 0, own = 0;
     for (int token = first + lane; token < end; token += WARP)
         for (int j = 0; j < choices.columns; j++) {
-            lower += choices.at(token, j) < expert;
+            lower += choices.at(token, j) >= 0 && choices.at(token, j) < expert;
             own += choices.at(token, j) == expert;
         }
     __shared__ int of_warp[WARP];
@@ -52,10 +66,11 @@ __global__ void __launch_bounds__(MAX_BLOCK_THREADS)
         of_warp[warp] = own;
     int start = block_sum(lower); // which also makes of_warp visible
     int next = start + warp_reduce(lane < warp ? of_warp[lane] : 0, Sum());
+    int end_row = start + warp_reduce(of_warp[lane], Sum());
     if (threadIdx.x == 0)
-        offsets[expert] = start;
-    if (threadIdx.x == 0 && expert == 0)
-        offsets[gridDim.x] = (int32_t)sources.rows;
+        offsets[blockIdx.x + 1] = end_row;
+    if (threadIdx.x == 0 && blockIdx.x == 0)
+        offsets[0] = 0;
     for (int token = first + lane; token - lane < end; token += WARP) {
         int found = -1;
         for (int j = 0; j < choices.columns && token < end; j++)
@@ -150,9 +165,11 @@ template <class T, bool INTERLEAVED> const char *gate(const expert_gate_args &op
     View<int32_t> sources = view<int32_t>(op.sources);
     GateForm form = gate_form_of(&op);
     return for_each_pack(launch, op.out, [=] __device__(int64_t row, int64_t column) {
-        Pairs<T, INTERLEAVED> pairs(x, row, column);
         const float *source = source_in(weights, sources, row);
-        float weight = source ? *source : 0;
+        if (!source)
+            return;
+        Pairs<T, INTERLEAVED> pairs(x, row, column);
+        float weight = *source;
         out.store(row, column, floats_of([&](int i) {
                       return weight * gate_value(form, pairs.at(i, 0), pairs.at(i, 1)).value;
                   }));
@@ -170,7 +187,9 @@ const char *gate(const expert_gate_backward_args &op, const Launch &launch) {
     TRY(cuda_fill({op.dweights, 0}, launch));
     return for_each_in_warps(launch, x.rows, 1, [=] __device__(int64_t row, int64_t, int lane) {
         const float *source = source_in(weights, sources, row);
-        float weight = source ? *source : 0, dweight = 0;
+        if (!source)
+            return;
+        float weight = *source, dweight = 0;
         for (int64_t column = lane * PACK; column < dy.columns; column += WARP * PACK) {
             Pairs<T, INTERLEAVED> pairs(x, row, column);
             Pack<T> dys = dy.load(row, column);
@@ -187,7 +206,7 @@ const char *gate(const expert_gate_backward_args &op, const Launch &launch) {
                 out.store(row, column, values);
         }
         dweight = warp_reduce(dweight, Sum());
-        if (lane == 0 && source)
+        if (lane == 0)
             *source_in(dweights, sources, row) = dweight;
     });
 }
@@ -213,12 +232,13 @@ template <class T> const char *combine(const combine_args &op, const Launch &lau
 } // namespace
 
 const char *cuda_choose_experts(const choose_experts_args &op, const Launch &launch) {
-    int experts = (int)op.logits.columns;
+    int experts = (int)op.offsets.columns - 1;
     int32_t *offsets = (int32_t *)op.offsets.data;
     float *busiest = (float *)op.busiest.data;
     TRY(choose(op, launch));
     sort_kernel<<<experts, MAX_BLOCK_THREADS, 0, launch.stream>>>(
-        view<int32_t>(op.choices), offsets, view<int32_t>(op.sources), view<int32_t>(op.places));
+        view<int32_t>(op.choices), offsets, view<int32_t>(op.sources), view<int32_t>(op.places), first_of(op),
+        (int)op.logits.columns);
     return for_each_in_warps(launch, 1, op.busiest.columns, [=] __device__(int64_t, int64_t, int lane) {
         float most = 0;
         for (int expert = lane; expert < experts; expert += WARP)

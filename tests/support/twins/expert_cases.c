@@ -62,6 +62,8 @@ static void write_offsets(const Scene *scene, const Tensor *offsets) {
 // Ties and NaN are planted, and a spread that is not even favours the same experts in every row.
 static void prepare_logits(const Case *source, const Arguments *placed) {
     const Scene *scene = source->detail;
+    if (placed->choose_experts.first.columns)
+        *(float *)placed->choose_experts.first.data = floorf((float)scene->experts / 3);
     for (int64_t token = 0; token < scene->tokens; token++)
         for (int64_t expert = 0; expert < scene->experts; expert++) {
             Span span = {token, expert, 1};
@@ -155,8 +157,12 @@ static Arguments arguments_of(Op op, const Scene *scene, Dtype type, int option,
     double limit = option == 2 ? 1.3 : 0; // no 16-bit value, since the slope jumps there
     switch (op) {
     case OP_choose_experts:
-        return (Arguments){.choose_experts = {logits, choices, shaped(DTYPE_I32, 1, scene->experts + 1),
-                                              sources, choices, turn % 2 ? shaped(DTYPE_F32, 1, 1) : ABSENT}};
+        return (Arguments){
+            .choose_experts = {
+                logits, choices,
+                shaped(DTYPE_I32, 1, (option ? scene->experts : divide_up(scene->experts, 3)) + 1), sources,
+                choices, turn % 2 ? shaped(DTYPE_F32, 1, 1) : ABSENT,
+                option ? ABSENT : shaped(DTYPE_F32, 1, 1)}};
     case OP_route:
         return (Arguments){.route = {logits, option == 4 ? ABSENT : choices, factors, weights, option & 1}};
     case OP_route_backward:
@@ -186,7 +192,7 @@ static Arguments arguments_of(Op op, const Scene *scene, Dtype type, int option,
 }
 
 static const int OPTIONS[OP_COUNT] = {
-    [OP_choose_experts] = 1,
+    [OP_choose_experts] = 2,
     [OP_route] = 5,
     [OP_route_backward] = 5,
     [OP_expert_gate] = 3,

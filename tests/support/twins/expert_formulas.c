@@ -13,25 +13,33 @@ static double logit_at(Matrix logits, int64_t token, int64_t expert) {
     return isnan(AT(logits, token, expert)) ? -INFINITY : AT(logits, token, expert);
 }
 
+static bool is_open(const choose_experts_values *v, int64_t token, int64_t expert) {
+    return !v->first.columns || AT(v->logits, token, expert) != 0;
+}
+
 void formula_choose_experts(const choose_experts_values *v) {
-    int64_t row = 0;
-    for (int64_t expert = 0; expert < v->logits.columns; expert++) {
+    int64_t row = 0, first = v->first.columns ? (int64_t)*v->first.values : 0,
+            end = first + v->offsets.columns - 1;
+    for (int64_t i = 0; i < elements(v->choices); i++)
+        v->choices.values[i] = v->places.values[i] = AT(v->sources, i, 0) = AT(v->sources, i, 1) = -1;
+    for (int64_t expert = first; expert < end; expert++) {
         for (int64_t token = 0; token < v->logits.rows; token++) {
             int64_t ahead = 0;
             double own = logit_at(v->logits, token, expert);
-            for (int64_t other = 0; other < v->logits.columns; other++)
-                ahead += other < expert ? logit_at(v->logits, token, other) >= own
-                                        : logit_at(v->logits, token, other) > own;
-            if (ahead >= v->choices.columns)
+            for (int64_t other = first; other < end; other++)
+                ahead +=
+                    is_open(v, token, other) && (other < expert ? logit_at(v->logits, token, other) >= own
+                                                                : logit_at(v->logits, token, other) > own);
+            if (ahead >= v->choices.columns || !is_open(v, token, expert))
                 continue;
             AT(v->choices, token, ahead) = (double)expert;
             AT(v->places, token, ahead) = (double)row;
             AT(v->sources, row, 0) = (double)token;
             AT(v->sources, row++, 1) = (double)expert;
         }
-        v->offsets.values[expert + 1] = (double)row;
+        v->offsets.values[expert - first + 1] = (double)row;
         if (v->busiest.columns)
-            *v->busiest.values = fmax(*v->busiest.values, (double)row - v->offsets.values[expert]);
+            *v->busiest.values = fmax(*v->busiest.values, (double)row - v->offsets.values[expert - first]);
     }
 }
 
