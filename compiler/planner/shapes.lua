@@ -9,6 +9,8 @@ local shapes = {}
 local MOST_TOKENS = { cuda = 16384, cpu = 2048 }
 -- Uneven examples leave a matmul's last tiles part empty, as if it had this many more rows.
 local IDLE_TOKENS = { cuda = 256, cpu = 0 }
+-- A rank's pieces of an example end in part-empty tiles, as if each query had this many more keys a rank.
+local IDLE_KEYS = 64
 local MOST_CAPACITIES, MOST_CHUNKS = 5, 64
 -- A step's tokens are a sum, and so about normal. These are the middles of its fifths, in deviations.
 local FIFTHS = { -1.28, -0.52, 0, 0.52, 1.28 }
@@ -224,6 +226,7 @@ local function divide(shape, parts, shares_prefixes)
   capacity.tokens, capacity.segments = math.ceil(capacity.tokens / parts), capacity.segments + 1
   capacity.targets = shares_prefixes and capacity.targets or capacity.tokens + capacity.segments
   load.tokens, load.targets = math.ceil(load.tokens / parts), math.ceil(load.targets / parts)
+  load.keys_per_query = load.keys_per_query + IDLE_KEYS * parts
 end
 
 ---Equal chunks of at most `rows`, unless that makes so many that the plan itself would be large.
