@@ -63,7 +63,7 @@ typedef struct {
 
 enum {
     SEGMENT_COLUMNS = 5,
-    MAX_OPERANDS = 12,
+    MAX_OPERANDS = 21,
     MAX_ATTRIBUTES = 7,
     MAX_DROPOUT_SITES = 3,
     MAX_HEAD_SIZE = 512,  // and a multiple of 8

@@ -1,5 +1,7 @@
 // How much scratch each op's kernels take. A released op's least scratch never grows.
 #include "kernels/attention_scratch.h"
+#include "kernels/generation/linear.h"
+#include "kernels/generation/sampling.h"
 #include "kernels/ops.h"
 #include "kernels/recurrent/delta_rule.h"
 
@@ -40,6 +42,18 @@ ScratchNeed op_scratch(Op op, const Arguments *args) {
         return split_matmul(args->dropout_matmul.w.rows);
     case OP_dropout_matmul_dw:
         return split_matmul(args->dropout_matmul_dw.dw.rows);
+    case OP_decode_linear: {
+        LinearScratch scratch = linear_scratch(&args->decode_linear);
+        return (ScratchNeed){scratch.least_bytes, scratch.useful_bytes};
+    }
+    case OP_decode_attention: {
+        int64_t bytes = MAX_KEY_SPLITS * key_split_bytes(&args->decode_attention);
+        return (ScratchNeed){0, bytes < MAX_KEY_PARTIAL_BYTES ? bytes : MAX_KEY_PARTIAL_BYTES};
+    }
+    case OP_sample: {
+        int64_t bytes = args->sample.logits.rows * seen_words(&args->sample) * 4;
+        return (ScratchNeed){bytes, bytes};
+    }
     case OP_sum_squares:
         return (ScratchNeed){0, SUM_SQUARES_BYTES};
     default:

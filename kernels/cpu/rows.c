@@ -28,7 +28,10 @@ static SPAN_RULE(gather_span) {
 }
 
 void cpu_gather_rows(const gather_rows_args *args) {
-    span_map((SpanOperands){.out = {&args->out}}, gather_span, args);
+    gather_rows_args floats = *args;
+    if (args->out.dtype == DTYPE_I32) // whose bits a copy of f32 keeps
+        floats.table.dtype = floats.out.dtype = DTYPE_F32;
+    span_map((SpanOperands){.out = {&floats.out}}, gather_span, &floats);
 }
 
 static SPAN_RULE(scatter_span) {

@@ -2,7 +2,9 @@
 #include "kernels/shapes/rules.h"
 
 const char *check_gather_rows(const gather_rows_args *args) {
-    REQUIRE(is_float(args->table) && is_float(args->out), "table and out must be float");
+    REQUIRE((is_float(args->table) && is_float(args->out)) ||
+                (args->table.dtype == DTYPE_I32 && args->out.dtype == DTYPE_I32),
+            "table and out must be float, or both i32");
     REQUIRE(args->table.columns == args->out.columns, "table and out must be equally wide");
     REQUIRE(is(args->indices, DTYPE_I32, args->out.rows, 1), "indices must be i32 [out's rows, 1]");
     REQUIRE(absent_or_alike(args->inverse, args->indices), "inverse must have the shape and type of indices");
@@ -17,7 +19,8 @@ const char *check_scatter_rows(const scatter_rows_args *args) {
 }
 
 const char *check_put_rows(const put_rows_args *args) {
-    REQUIRE(is_float(args->x) && args->x.dtype == args->table.dtype, "x and table must have one float type");
+    REQUIRE(args->x.dtype != DTYPE_U8 && args->x.dtype == args->table.dtype,
+            "x and table must have one float type, or be i32");
     REQUIRE(args->x.columns == args->table.columns, "x and table must be equally wide");
     REQUIRE(is(args->indices, DTYPE_I32, args->x.rows, 1), "indices must be i32 [x's rows, 1]");
     return NULL;

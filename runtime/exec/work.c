@@ -32,6 +32,9 @@ Work op_work(Op op, const Arguments *args, double keys_per_query) {
     case OP_matmul_fp8:
         work.flops = 2 * elements(args->matmul_fp8.a) * args->matmul_fp8.out.columns;
         break;
+    case OP_decode_linear:
+        work.flops = 2 * elements(args->decode_linear.x) * args->decode_linear.out.columns;
+        break;
     case OP_grouped_matmul:
         work.flops = 2 * elements(args->grouped_matmul.out) *
                      (double)(args->grouped_matmul.a.columns + args->grouped_matmul.narrow.columns);

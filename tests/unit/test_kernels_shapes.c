@@ -69,14 +69,16 @@ TEST(no_operand_may_be_missing_negative_huge_overlapping_or_of_another_kind) {
 }
 
 // The operands whose rows, columns or both no other operand fixes.
-static const char FREE_ROWS[] = " gather_rows.table scatter_rows.out group_sum.out group_spread.x "
-                                "add_rows.table sum_columns.x raise_largest.x "
-                                "put_rows.table attention.segments attention_backward.segments "
-                                "convolution.segments convolution_backward.segments convolution.cache "
-                                "delta_rule.segments delta_rule_backward.segments delta_rule.cache "
-                                "combine.x grouped_outer.wide ";
-static const char FREE_COLUMNS[] = " row_norms.x convolution.weight convolution_backward.weight "
-                                   "route.choices route_backward.choices combine.places ";
+static const char FREE_ROWS[] =
+    " sample.history gather_rows.table scatter_rows.out group_sum.out group_spread.x "
+    "add_rows.table sum_columns.x raise_largest.x "
+    "put_rows.table attention.segments attention_backward.segments "
+    "convolution.segments convolution_backward.segments convolution.cache "
+    "delta_rule.segments delta_rule_backward.segments delta_rule.cache "
+    "combine.x grouped_outer.wide ";
+static const char FREE_COLUMNS[] =
+    " sample.logits row_norms.x convolution.weight convolution_backward.weight "
+    "route.choices route_backward.choices combine.places ";
 static const char FREE_SHAPES[] = " deal_columns.x deal_columns.out collect_columns.x collect_columns.out "
                                   " fill.out random.out pad.x pad.out sum.x sum_squares.x unscale.x "
                                   "expert_gate.weights grouped_outer.narrow ";

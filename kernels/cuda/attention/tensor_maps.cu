@@ -19,10 +19,14 @@ Encode find_encoder() {
     return reinterpret_cast<Encode>(function);
 }
 
+template <class... Values> const char *encode(Values... values) {
+    static const Encode function = find_encoder();
+    if (!function)
+        return "the driver lacks cuTensorMapEncodeTiled";
+    return function(values...) == CUDA_SUCCESS ? nullptr : "cuTensorMapEncodeTiled refused an operand";
+}
+
 const char *make_map(const Tensor &tensor, int head_size, cuuint32_t box_rows, CUtensorMap &map) {
-    static const Encode encode = find_encoder();
-    if (!encode)
-        return "attention: the driver lacks cuTensorMapEncodeTiled";
     if (tensor.columns == 0)
         return nullptr;
     cuuint64_t element_bytes = dtype_bytes(tensor.dtype);
@@ -31,10 +35,9 @@ const char *make_map(const Tensor &tensor, int head_size, cuuint32_t box_rows, C
                           (cuuint64_t)tensor.rows};
     cuuint64_t strides_bytes[] = {head_size * element_bytes, stride * element_bytes};
     cuuint32_t box[] = {PANEL_COLUMNS, 1, box_rows}, steps[] = {1, 1, 1};
-    CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, tensor.data, sizes, strides_bytes, box,
-                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return status == CUDA_SUCCESS ? nullptr : "attention: cuTensorMapEncodeTiled refused an operand";
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, tensor.data, sizes, strides_bytes, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 } // namespace
@@ -45,6 +48,16 @@ const char *make_tensor_maps(const Problem &problem, TensorMaps &maps, int box_r
         TRY(make_map(problem.sides[side].weighed, problem.head_size, box_rows, maps.weighed[side]));
     }
     return nullptr;
+}
+
+const char *make_byte_map(const Tensor &tensor, int box_rows, int box_bytes, CUtensorMap &map) {
+    cuuint64_t element_bytes = dtype_bytes(tensor.dtype), stride_bytes = tensor.stride * element_bytes;
+    cuuint64_t sizes[] = {tensor.columns * element_bytes, (cuuint64_t)tensor.rows};
+    cuuint32_t box[] = {(cuuint32_t)box_bytes, (cuuint32_t)box_rows}, steps[] = {1, 1};
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, tensor.data, sizes, &stride_bytes, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 } // namespace attention

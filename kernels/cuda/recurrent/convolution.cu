@@ -97,7 +97,23 @@ template <class T> struct Source {
     }
 };
 
+// Of segments that are each one token and go on from a cache, in one launch.
+template <class T> const char *one_token(const convolution_args &op, const Launch &launch) {
+    Source<T> source(op);
+    View<T> weight = view<T>(op.weight), out = view<T>(op.out);
+    return for_each_pack(launch, op.x, [=] __device__(int64_t row, int64_t column) {
+        Pack<T> recent[MAX_TAPS];
+        source.read(recent, row, row, column);
+        out.store(row, column, Filter<T>(weight, column, source.op.silu).result(recent));
+        int64_t end = history_end(&source.op, segment_numbered(&source.op.segments, row));
+        UNROLLED for (int back = 0; back < HISTORY; back++)
+            source.cache.store(end - 1 - back, column, recent[back].widened());
+    });
+}
+
 template <class T> const char *forward(const convolution_args &op, const Launch &launch) {
+    if (op.cache.columns && op.x.rows == op.segments.rows)
+        return one_token<T>(op, launch);
     Source<T> source(op);
     View<T> weight = view<T>(op.weight), out = view<T>(op.out);
     int64_t columns = op.x.columns, segments = op.segments.rows;

@@ -1,5 +1,6 @@
 // The two ops of the delta rule: in chunks where tensor cores can take the operands, and else token by token.
 #include "kernels/cuda/recurrent/chunks.cuh"
+#include "kernels/cuda/recurrent/one_token.cuh"
 
 namespace {
 
@@ -34,6 +35,8 @@ __global__ void __launch_bounds__(LANES) stepwise_kernel(const __grid_constant__
 const char *run(const Delta &delta, const Launch &launch) {
     if (delta.qkv.rows == 0 || delta.segments.rows == 0)
         return nullptr;
+    if (delta.cache.columns && delta.qkv.rows == delta.segments.rows && rows_aligned(delta.cache))
+        return delta_one_token(delta, launch);
     if (!has_tensor_cores_for(delta.qkv.dtype, launch) || !rows_aligned(delta.qkv) ||
         !rows_aligned(delta.values) || !rows_aligned(delta.dqkv)) {
         stepwise_kernel<<<delta.segments.rows *(delta.heads / delta.group), LANES, 0, launch.stream>>>(delta);

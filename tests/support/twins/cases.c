@@ -682,6 +682,18 @@ static void add_mixed_norms(Cases *cases, Op op) {
     }
 }
 
+// Each f32 case of gather_rows or put_rows again, in i32.
+static void add_integer_rows(Cases *cases) {
+    for (size_t i = 0, count = cases->count; i < count; i++) {
+        Case moved = cases->items[i];
+        Tensor *operands = moved.args.operands;
+        if (operands[0].dtype != DTYPE_F32 || operands[2].dtype != DTYPE_F32)
+            continue;
+        operands[0].dtype = operands[2].dtype = DTYPE_I32;
+        cases_add(cases, moved);
+    }
+}
+
 Cases cases_of(Op op) {
     Cases cases = {0};
     if (op == OP_attention || op == OP_attention_backward)
@@ -690,7 +702,10 @@ Cases cases_of(Op op) {
         add_shape(&cases, &FAMILIES[op], FAMILIES[op].shapes[i]);
     if (op == OP_rmsnorm || op == OP_rmsnorm_backward)
         add_mixed_norms(&cases, op);
+    if (op == OP_gather_rows || op == OP_put_rows)
+        add_integer_rows(&cases);
     cases_add_fp8(&cases, op);
+    cases_add_generation(&cases, op);
     cases_add_recurrent(&cases, op);
     cases_add_experts(&cases, op);
     FOR_EACH (added, cases)

@@ -15,6 +15,11 @@ void formula_convolution_backward(const convolution_backward_values *v);
 void formula_delta_rule(const delta_rule_values *v);
 void formula_delta_rule_backward(const delta_rule_backward_values *v);
 
+// In generation_formulas.c.
+void formula_decode_linear(const decode_linear_values *v);
+void formula_decode_attention(const decode_attention_values *v);
+void formula_sample(const sample_values *v);
+
 // In expert_formulas.c.
 void formula_choose_experts(const choose_experts_values *v);
 void formula_route(const route_values *v);

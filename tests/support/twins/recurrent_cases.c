@@ -28,6 +28,12 @@ static const Piece DEEP[] = {ROOT(66),  {1, 0, 0},  {1, 1, 0}, {70, 2, 0}, {3, 3
                              {9, 1, 0}, {17, 0, 0}, {4, 8, 0}, ROOT(2),    {7, 10, 0}, {1, 11, 0}, {0}};
 static const Piece CACHED[] = {{1, -1, 200}, {65, -1, 64}, ROOT(2), {1, -1, 1}, {2, -1, 2}, ROOT(70), {0}};
 
+static const Piece DECODED[] = {{1, -1, 200}, ROOT(1), {1, -1, 1}, {1, -1, 2}, {1, -1, 3}, {0}};
+
+static bool is_cached(const Piece *pieces) {
+    return pieces == CACHED || pieces == DECODED;
+}
+
 typedef struct {
     const Piece *pieces;
     int64_t key_size, value_size, key_heads, heads;
@@ -41,13 +47,14 @@ static const Scene SCENES[] = {
     {EDGES, 128, 128, 2, 4, -5, true},   {EDGES, 128, 128, 1, 2, 1, true},  {LONG, 128, 128, 1, 3, -6, true},
     {TREES, 128, 128, 4, 8, -4, true},   {TREES, 72, 104, 1, 2, -2, true},  {LONG, 64, 64, 2, 2, -3, true},
     {CACHED, 128, 128, 8, 16, -4, true}, {CACHED, 64, 128, 1, 1, -4, true}, {DEEP, 8, 16, 1, 2, -4, false},
-    {DEEP, 128, 128, 4, 8, -4, true},    {DEEP, 72, 104, 1, 2, -3, true},
+    {DEEP, 128, 128, 4, 8, -4, true},    {DEEP, 72, 104, 1, 2, -3, true},   {DECODED, 24, 8, 1, 2, -2, false},
+    {DECODED, 128, 128, 2, 4, -2, true},
 };
 
 static void write_segments(const Scene *scene, const Tensor *segments) {
     for (int32_t index = 0, row = 0; index < segments->rows; row += scene->pieces[index++].length) {
         Piece piece = scene->pieces[index];
-        Segment segment = {row, piece.length, scene->pieces == CACHED ? 2 * index * SLOT_ROWS : row,
+        Segment segment = {row, piece.length, is_cached(scene->pieces) ? 2 * index * SLOT_ROWS : row,
                            piece.length + piece.past, piece.parent};
         memcpy(element_at(segments, index, 0), &segment, sizeof segment);
     }
@@ -77,7 +84,7 @@ static Case scene_case(Op op, const Scene *scene, Dtype type, int option) {
     int64_t count = 0, rows = 0, values = scene->heads * scene->value_size;
     while (scene->pieces[count].length)
         rows += scene->pieces[count++].length;
-    int64_t slots = scene->pieces == CACHED ? 2 * count : 0,
+    int64_t slots = is_cached(scene->pieces) ? 2 * count : 0,
             columns = 2 * scene->key_heads * scene->key_size + values;
     Tensor segments = shaped(DTYPE_I32, count, SEGMENT_COLUMNS), absent = {0};
     Tensor x = shaped(type, rows, columns - option), weight = shaped(type, x.columns, MAX_TAPS - option);
@@ -128,7 +135,7 @@ void cases_add_recurrent(Cases *cases, Op op) {
         }
         for (size_t i = 0; (backward || op == OP_convolution || op == OP_delta_rule) && i < COUNT_OF(SCENES);
              i++) {
-            if (backward && SCENES[i].pieces == CACHED)
+            if (backward && is_cached(SCENES[i].pieces))
                 continue;
             cases_add(cases, scene_case(op, &SCENES[i], type, 0));
             Case varied = scene_case(op, &SCENES[i], type, (int)(i + type) % 3);

@@ -115,6 +115,7 @@ static Tolerance tolerance_of(Op op) {
     case OP_curve:
     case OP_rope_table:
     case OP_logprob:
+    case OP_sample:
     case OP_route:
     case OP_route_backward:
     case OP_expert_gate:
@@ -151,6 +152,12 @@ static Tolerance tolerance_of(Op op) {
     case OP_matmul_fp8: // FP8 tensor cores cut each term at 2^-13 of their largest, in sums of about a
                         // hundred
         return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 0.25};
+    case OP_decode_linear:
+        // A weight's level, its scale and their product are each rounded, and y may be a step away. That
+        // moves a sum by about 0.45 steps of its size at one standard deviation, and a column can be twice
+        // the size of its row.
+        return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 5};
+    case OP_decode_attention:
     case OP_attention:
     case OP_attention_backward:
         // exp magnifies the error of a score. Tensor cores take p and ds rounded to 16 bits, which moves a

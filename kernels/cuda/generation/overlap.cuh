@@ -1,0 +1,42 @@
+// A token is hundreds of short kernels, so from sm_90 on each may start before the one ahead of it has ended
+// (programmatic dependent launch). Such a kernel must call await_earlier() in every block, before it writes
+// anything or reads what earlier kernels may have written.
+#ifndef QLC_KERNELS_CUDA_GENERATION_OVERLAP_CUH
+#define QLC_KERNELS_CUDA_GENERATION_OVERLAP_CUH
+
+#include "kernels/cuda/grid.cuh"
+
+DEVICE void await_earlier() {
+    if constexpr (COMPILED_CAPABILITY >= HOPPER)
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// The next kernel may start once every block has called this, or ended.
+DEVICE void admit_next() {
+    if constexpr (COMPILED_CAPABILITY >= HOPPER)
+        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+template <auto KERNEL, class Problem>
+const char *launch_overlapping(const Launch &launch, dim3 grid, int threads, int shared_bytes,
+                               const Problem &problem) {
+    static thread_local int allowed_bytes = -1, allowed_device = -1; // asking costs as much as launching
+    int device;
+    CUDA_TRY(cudaGetDevice(&device));
+    if (shared_bytes > allowed_bytes || device != allowed_device) {
+        CUDA_TRY(cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+        // Kernels share a processor only if they divide its cache alike.
+        CUDA_TRY(cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                      cudaSharedmemCarveoutMaxShared));
+        allowed_bytes = shared_bytes, allowed_device = device;
+    }
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {grid,          dim3(threads), (size_t)shared_bytes,
+                                 launch.stream, &overlap,      launch.capability >= HOPPER};
+    CUDA_TRY(cudaLaunchKernelEx(&config, KERNEL, problem));
+    return nullptr;
+}
+
+#endif
