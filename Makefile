@@ -59,7 +59,7 @@ TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
 
-.PHONY: all setup programs demo test-programs test test-sanitized fuzzer soak test-cluster test-gpu oracle bench bench-planner bench-cpu bench-start bench-fp8 bench-tokenizing lint lint-types format clean
+.PHONY: all setup programs demo test-programs test test-sanitized fuzzer soak test-cluster test-gpu oracle bench bench-planner bench-cpu bench-start bench-compile bench-fp8 bench-tokenizing lint lint-types format clean
 all: programs $(MODULES) $(ARROW_MODULE) $(GGML_MODULE)
 programs: $(PROGRAMS) $(MPI_MODULE)
 test-programs: programs $(TEST_PROGRAMS)
@@ -233,6 +233,9 @@ rehearse: all setup-bench
 
 bench-cpu: programs setup-oracle
 	@QLC_BUILD=$(abspath $(BUILD)) PYTHONPATH=tests .venv/oracle/bin/python -m bench.cpu
+
+bench-compile: programs setup-test
+	@QLC_BUILD=$(abspath $(BUILD)) PYTHONPATH=tests .venv/test/bin/python -m bench.compiling
 
 bench-start: all setup-bench
 	@QLC_BUILD=$(abspath $(BUILD)) PYTHONPATH=tests .venv/bench/bin/python -m bench.start
