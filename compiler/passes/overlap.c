@@ -70,6 +70,17 @@ int64_t read_from_copy(Mover *mover, View stored, int32_t block, View *copy) {
     return first;
 }
 
+static void add_fetch(Graph *graph, Instructions *work, Instruction fetch) {
+    View *x = &fetch.operands[op_operand_named(fetch.op, "x")];
+    if (fetch.op != OP_transfer && graph_buffer(graph, *x)->space == SPACE_PINNED) {
+        View uploaded = graph_temporary_like(graph, *x);
+        graph->program.buffers.items[uploaded.buffer].use = USE_WEIGHTS;
+        LIST_PUSH(*work, (Instruction){.op = OP_transfer, .transfer = {*x, uploaded}});
+        *x = uploaded;
+    }
+    LIST_PUSH(*work, fetch);
+}
+
 static void fetch_for_block(Mover *mover, const Remote *remotes, size_t count, Stream stream, int32_t block) {
     Instructions fetches = {0};
     int64_t needed = -1;
@@ -78,7 +89,7 @@ static void fetch_for_block(Mover *mover, const Remote *remotes, size_t count, S
         View *out = &fetch.operands[op_operand_named(fetch.op, "out")];
         int64_t first = read_from_copy(mover, remotes[i].weight, block, out);
         if (first >= 0) {
-            LIST_PUSH(fetches, fetch);
+            add_fetch(mover->graph, &fetches, fetch);
             needed = first;
         }
     }
@@ -98,7 +109,11 @@ static void fetch_for_loading(Mover *mover, Remote remote) {
         return;
     graph_follow(mover->graph, &mover->instructions[first]);
     mover->graph->site.after--;
-    graph_emit(mover->graph, remote.fetch);
+    Instructions work = {0};
+    add_fetch(mover->graph, &work, remote.fetch);
+    FOR_EACH (instruction, work)
+        graph_emit(mover->graph, *instruction);
+    free(work.items);
 }
 
 Views layer_weights(const Graph *graph, int32_t layer) {

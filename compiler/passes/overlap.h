@@ -30,7 +30,8 @@ int64_t earliest_start(const Mover *mover, int32_t block);
 // Points the block's reads of `stored` at a new device buffer. Gives the first reader's position, or -1.
 int64_t read_from_copy(Mover *mover, View stored, int32_t block, View *copy);
 
-// A weight that is kept elsewhere, and the instruction that brings it, but for its `out`.
+// A weight that is kept elsewhere, and the instruction that brings it, but for its `out`. One that is no
+// transfer gets its `x` from the host first, if it lies there.
 typedef struct {
     View weight;
     Instruction fetch;

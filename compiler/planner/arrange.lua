@@ -85,6 +85,7 @@ end
 ---@field layout Layout
 ---@field shape Shape
 ---@field step_s number
+---@field rough? boolean bounded by the graph of a layout that divides no layer's work
 ---@field cuts? integer[] once it is estimated
 ---@field fits? boolean
 ---@field arrangement? Arrangement once it is planned
@@ -96,6 +97,7 @@ end
 
 ---@class Contest: Terms
 ---@field job Job
+---@field allowed Layout[]
 ---@field options Option[]
 
 ---Only the axes that divide a layer's work change its graph.
@@ -163,12 +165,37 @@ end
 
 ---@param contest Contest
 ---@param layout Layout
-local function add_options(contest, layout)
+---@param shape Shape
+---@return number step_s
+local function bound(contest, layout, shape)
+  local job = contest.job
+  return estimates.bound(job, layout, shape, search.prices(job, uncut_graph(contest, layout), shape))
+end
+
+---Dividing a layer's work only adds messages to it, but for this: each expert meets the rows of all members.
+---@param contest Contest
+---@param layout Layout
+---@param shape Shape
+---@return number step_s
+local function rough_bound(contest, layout, shape)
+  local job, members, load = contest.job, layout.expert, shape.load
+  local derived = uncut_graph(contest, contest.allowed[1])
+  local pooled = with(shape, {
+    load = with(load, { tokens = members * load.tokens, targets = members * load.targets }),
+    head_rows = members * shape.head_rows, mlp_rows = members * shape.mlp_rows,
+  })
+  return estimates.bound(job, layout, shape, search.prices(job, derived, pooled)) / members
+end
+
+---@param contest Contest
+---@param layout Layout
+---@param rough boolean
+local function add_options(contest, layout, rough)
   local tokens
   for _, shape in ipairs(shapes.list(contest.job, layout)) do
     if shape.capacity.tokens ~= tokens then
-      local bound_s = estimates.bound(whole_for(contest, layout, shape))
-      table.insert(contest.options, { layout = layout, shape = shape, step_s = bound_s })
+      local bound_s = (rough and rough_bound or bound)(contest, layout, shape)
+      table.insert(contest.options, { layout = layout, shape = shape, step_s = bound_s, rough = rough })
       tokens = shape.capacity.tokens
     end
   end
@@ -177,6 +204,10 @@ end
 ---@param contest Contest
 ---@param option Option
 local function estimate(contest, option)
+  if option.rough then
+    option.step_s, option.rough = bound(contest, option.layout, option.shape), false
+    return
+  end
   option.step_s, option.cuts, option.fits = estimates.balance(whole_for(contest, option.layout, option.shape))
 end
 
@@ -265,12 +296,13 @@ end
 ---@param terms Terms
 ---@return Arrangement? fastest or, if nothing fits and this is no trial, the smallest
 local function fastest_for(job, terms)
-  local allowed, contest = layouts.allowed(job), with(terms, { job = job, options = {} })
+  local allowed = layouts.allowed(job)
+  local contest = with(terms, { job = job, allowed = allowed, options = {} })
   if #allowed == 1 and allowed[1].pipeline == 1 then
     return plan(contest, { layout = allowed[1], cuts = { 0, job.model.layer_count } })
   end
   for _, layout in ipairs(allowed) do
-    add_options(contest, layout)
+    add_options(contest, layout, #allowed > 1 and layout.context * layout.expert > 1)
   end
   local winner = find_winner(contest)
   if winner and winner.fits and terms.mode ~= "trial" then

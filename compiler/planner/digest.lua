@@ -32,7 +32,7 @@ local function tally_stage(stage, shards, count)
     end
     count("recompute", layer, recomputed * saved_tokens, policy.recompute_s)
     count("offload", layer, policy.offloaded_bytes, policy.offload_s)
-    count("stream_weights", layer, policy.streamed and prices.weight_bytes or 0, policy.stream_s)
+    count("stream_weights", layer, policy.streamed and prices.weight_bytes / shards or 0, policy.stream_s)
     if shards > 1 then
       count("shard", layer, prices.weight_bytes * (1 - 1 / shards), policy.gather_s)
     end

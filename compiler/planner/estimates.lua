@@ -18,18 +18,20 @@ local UNFIT_S = 1e9
 ---@field host_bytes number
 ---@field frontiers table a cache
 
----@param whole Whole
+---@param job Job
+---@param layout Layout
+---@param shape Shape
+---@param prices Prices
 ---@return number step_s that no plan beats
-function estimates.bound(whole)
-  local layout, prices = whole.layout, whole.prices
-  local link, total_s = layouts.link(layout, whole.job.device, "shards"), prices.head_s + prices.other_s
+function estimates.bound(job, layout, shape, prices)
+  local link, total_s = layouts.link(layout, job.device, "shards"), prices.head_s + prices.other_s
   for _, layer in ipairs(prices.layers) do
     local gather_s = layer.weight_bytes * (1 - 1 / layout.shard) / link
     total_s = total_s + math.max(layer.forward_s, gather_s)
       + math.max(layer.backward_s - (layer.restore_s or 0), gather_s)
   end
   local slowest_s = math.max(total_s / layout.pipeline, prices.head_s)
-  return total_s + (whole.shape.micro_batches - 1) * slowest_s
+  return total_s + (shape.micro_batches - 1) * slowest_s
 end
 
 ---The stage's regions: its layers, and what comes before them if it is the first or after them if the last.

@@ -10,6 +10,9 @@ local layouts = {}
 local WORLD = "world"
 local AXES = { "data", "shard", "context", "expert", "pipeline" }
 local NEAREST_FIRST = { "expert", "context", "shard", "data", "pipeline" }
+local COSTLIEST_FIRST = { "context", "expert", "pipeline", "shard" } -- and data takes what they leave
+-- The search leaves a rank at least this much of the longest example, since less does not fill a card.
+local LEAST_CONTEXT_TOKENS = 1024
 
 -- The axes along which the members of a subgroup differ. Of equal groups, the first gives the name.
 local PURPOSES = {
@@ -102,13 +105,8 @@ end
 local function objection(job, layout)
   if layout.pipeline > job.model.layer_count then
     return ("each stage needs a layer, and the model has %d"):format(job.model.layer_count)
-  elseif layout.expert > 1 and objection_to_experts(job, layout.expert) then
-    return objection_to_experts(job, layout.expert)
-  elseif layout.shard > 1 and job.recipe.settings.execution.stream_weights then
-    return "sharded weights stay on their devices, and execution.stream_weights is true"
-  elseif layout.shard > 1 and job.model.mixture and job.recipe.settings.execution.stream_experts then
-    return "sharded weights stay on their devices, and execution.stream_experts is true"
   end
+  return layout.expert > 1 and objection_to_experts(job, layout.expert) or nil
 end
 
 ---@param job Job
@@ -129,18 +127,25 @@ end
 ---@param job Job
 ---@return Layout[] the simplest first
 function layouts.allowed(job)
-  local given, count, list = job.recipe.settings.parallel, job.device.count, {}
+  local given, list = job.recipe.settings.parallel, {}
   if given ~= "auto" then
     return { pinned(job, given) }
   end
-  for pipeline = 1, count do
-    for shard = 1, count // pipeline do
-      local data = count // (pipeline * shard)
-      local layout = data * shard * pipeline == count
-        and new(job.device, { data = data, shard = shard, pipeline = pipeline })
-      list[#list + 1] = layout and not objection(job, layout) and layout or nil
+  local function divide(axes, number, left)
+    local axis = COSTLIEST_FIRST[number]
+    if not axis then
+      local layout = new(job.device, with(axes, { data = left }))
+      list[#list + 1] = not objection(job, layout) and layout or nil
+      return
+    end
+    local most = axis == "context" and math.max(1, job.data.longest // LEAST_CONTEXT_TOKENS) or left
+    for size = 1, math.min(left, most) do
+      if left % size == 0 then
+        divide(with(axes, { [axis] = size }), number + 1, left // size)
+      end
     end
   end
+  divide({}, 1, job.device.count)
   return list
 end
 

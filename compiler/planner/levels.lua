@@ -110,7 +110,7 @@ end
 ---@param levels Levels
 ---@param terms Terms
 local function stream_into_spare_host(levels, terms)
-  if not terms.uses_host or terms.shards > 1 then
+  if not terms.uses_host then
     return
   end
   local spare_bytes = 0
@@ -120,9 +120,10 @@ local function stream_into_spare_host(levels, terms)
   for number, layer in ipairs(levels.prices.layers) do
     local policy = levels.thriftiest[number]
     local is_free = policies.streaming_pin(layer, terms.pins) == nil
-    if is_free and not policy.streamed and layer.weight_bytes <= spare_bytes then
+    local own_bytes = layer.weight_bytes / terms.shards
+    if is_free and not policy.streamed and own_bytes <= spare_bytes then
       levels.thriftiest[number] = policies.streaming(layer, policy, terms)
-      spare_bytes = spare_bytes - layer.weight_bytes
+      spare_bytes = spare_bytes - own_bytes
     end
   end
 end

@@ -157,13 +157,16 @@ end
 local function price(layer, split, streamed, terms)
   local kept_bytes = split.keep * terms.capacity_tokens * terms.in_flight
   local moved_bytes = split.offload * terms.capacity_tokens
-  local weight_bytes, link = streamed and layer.weight_bytes or 0, terms.link_bytes_per_s
+  local weight_bytes, link = streamed and layer.weight_bytes / terms.shards or 0, terms.link_bytes_per_s
   local absent_bytes = layer.weight_bytes - layer.weight_bytes / terms.shards
   local in_line_s = layer.hidden_s -- a layer with transfers does not dequantize ahead
   local stream_s = exposed_s(layer, split.recompute_s, 0, weight_bytes / link) + (streamed and in_line_s or 0)
   local both_s = exposed_s(layer, split.recompute_s, moved_bytes * terms.fill / link, weight_bytes / link)
     + (moved_bytes + weight_bytes > 0 and in_line_s or 0)
-  local gather_s = exposed_s(layer, split.recompute_s, 0, absent_bytes / terms.shard_bytes_per_s)
+  -- A slice comes up from the host before it is gathered, so the two times add.
+  local fetch_s = weight_bytes / link + absent_bytes / terms.shard_bytes_per_s
+  local gather_s = exposed_s(layer, split.recompute_s, 0, fetch_s)
+    - exposed_s(layer, split.recompute_s, 0, weight_bytes / link)
   local pinned_off_s = terms.pins.decode_ahead == false and moved_bytes + weight_bytes == 0 and in_line_s or 0
   return {
     split = split, streamed = streamed, offloaded_bytes = moved_bytes * terms.in_flight,
@@ -223,7 +226,7 @@ end
 function policies.all(layer, terms)
   local all, pin = { least_host_bytes = math.huge }, policies.streaming_pin(layer, terms.pins)
   for _, split in ipairs(splits_of(layer, terms)) do
-    for _, streamed in ipairs(allowed(pin, terms.uses_host and terms.shards == 1)) do
+    for _, streamed in ipairs(allowed(pin, terms.uses_host)) do
       all[#all + 1] = price(layer, split, streamed, terms)
       all.least_host_bytes = math.min(all.least_host_bytes, all[#all].host_bytes)
     end

@@ -155,9 +155,12 @@ static Program usual_program(const Program *program) {
 
 static void price_time(Pricer *pricer, const Instruction *instruction, json_object *prices) {
     const Program *program = &pricer->graph->program;
+    Instruction roomy = *instruction; // the graph may have been derived for a smaller capacity
+    FOR_EACH_OPERAND (view, role, &roomy)
+        view->rows = view->count == COUNT_FIXED ? view->rows : INT64_MAX;
     double seconds = instruction_group(instruction)
-                         ? message_seconds(pricer, instruction)
-                         : cost_seconds(&pricer->usual, instruction, pricer->conditions);
+                         ? message_seconds(pricer, &roomy)
+                         : cost_seconds(&pricer->usual, &roomy, pricer->conditions);
     RegionKind kind = graph_region(pricer->graph, instruction)->kind;
     Totals *totals = &pricer->totals[instruction->region];
     bool forward = instruction->block == BLOCK_FORWARD || instruction->block == BLOCK_SURVEY;

@@ -101,7 +101,6 @@ def test_the_dump_shows_each_stages_program_and_a_diff_names_the_layout(project)
         (("hardware.count=4", "parallel.data=2"), "data 2 takes 2, but the hardware's count is 4"),
         (("hardware.count=2", "parallel.expert=2"), "divides routed experts, and the model has none"),
         (("hardware.count=9", "parallel.pipeline=9"), "each stage needs a layer, and the model has 8"),
-        (("hardware.count=2", "parallel.shard=2", "execution.stream_weights=true"), "stay on their devices"),
         (('hardware=gpus{"H100",count=12,per_node=8}',), "12 GPUs do not fill whole nodes of 8"),
         (("hardware.count=5000",), "hardware.count"),
     ],

@@ -41,6 +41,7 @@ def test_two_ranks_and_three_examples(tmp_path):
 CHOICES = {
     "recomputed": ("shard 2 x pipeline 2", 'execution.recompute="all"', "execution.mlp_rows=16"),
     "on-the-host": ("pipeline 3", "execution.offload=true", "execution.stream_weights=true"),
+    "slices-on-the-host": ("shard 2", "execution.offload=true", "execution.stream_weights=true"),
     "unfused": ("data 2 x pipeline 2", "execution.fuse=false", "execution.host_embeddings=true"),
 }
 

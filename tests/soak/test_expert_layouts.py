@@ -47,6 +47,7 @@ def test_every_family_of_mixtures(alone, family):
 CHOICES = {
     "recomputed": ("shard 2 x expert 2", "execution.recompute=all", "execution.mlp_rows=16"),
     "on the host": ("expert 2 x pipeline 2", "execution.offload=true", "execution.stream_experts=true"),
+    "slices on the host": ("shard 2 x expert 2", "execution.stream_experts=true"),
     "unfused": ("expert 4", "execution.fuse=false", "execution.host_optimizer=true"),
     "decoded ahead": ("data 2 x expert 2", "execution.decode_ahead=true"),
 }

@@ -59,7 +59,8 @@ void use_host_memory(Pass *pass) {
     FOR_EACH (buffer, pass->graph->program.buffers)
         if (buffer->use == USE_OPTIMIZER && pass->choices->host_optimizer) // AdamW works across the link too
             buffer->space = SPACE_PINNED;
-    fetch_layers(pass, &mover, &pass->choices->streamed, STREAM_UPLOAD, park_on_loading);
+    if (!pass->choices->sharded.count) // shard_weights streams their slices
+        fetch_layers(pass, &mover, &pass->choices->streamed, STREAM_UPLOAD, park_on_loading);
     FOR_EACH (buffer, pass->choices->offloaded)
         offload(&mover, *buffer);
 }

@@ -1,5 +1,5 @@
 // Leaves each rank of a subgroup a slice of every layer's weights, and gathers them a layer ahead of each
-// use.
+// use. A streamed layer's slice waits on the host.
 #include "compiler/passes/overlap.h"
 
 enum { SLICE_ALIGNMENT = 256 }; // in elements
@@ -113,11 +113,11 @@ static Remote keep_slice(Pass *pass, View bundle) {
     graph_follow(graph, writes.items[writes.count - 1].instruction);
     graph->site.module = "";
     EMIT(graph, share, .x = whole, .out = slice, .group = group_name(pass));
+    int32_t layer = graph->regions.items[graph->site.region].layer;
+    if (indices_hold(&pass->choices->streamed, layer))
+        graph->program.buffers.items[slice.buffer].space = SPACE_PINNED;
     const char *type = DTYPE_NAMES[graph_buffer(graph, slice)->dtype];
-    graph_bind(
-        graph,
-        program_text(&graph->program, "slices.%d.%s", graph->regions.items[graph->site.region].layer, type),
-        "", slice);
+    graph_bind(graph, program_text(&graph->program, "slices.%d.%s", layer, type), "", slice);
     retire(graph, bundle);
     return (Remote){bundle, {.op = OP_all_gather, .all_gather = {.x = slice, .group = group_name(pass)}}};
 }
