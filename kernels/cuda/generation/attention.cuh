@@ -36,7 +36,8 @@ template <class T> struct Attention {
         return Pack<T>::rounded(floats_of([&](int i) {
             int j = min(column + i, 2 * n - 1), angle = j < n ? j : j - n;
             float other = (float)values[j < n ? j + n : angle], sine = angles[n + angle];
-            float turned = own[i] * angles[angle] + other * (j < n ? -sine : sine);
+            // Unfused, as on the CPU: a last bit here can move the rounding, and with it every score.
+            float turned = __fmul_rn(own[i], angles[angle]) + __fmul_rn(other, j < n ? -sine : sine);
             return column + i < 2 * n ? turned : own[i];
         }));
     }
