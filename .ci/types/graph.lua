@@ -59,6 +59,12 @@
 ---@field output MemoryPrices after them
 ---@field gradient_buckets number in which gradients are summed over replicas
 
+---@class SamplingPrices
+---@field cache_bytes integer
+---@field streamed_bytes integer in each pass
+---@field prefill_s number of a full pass
+---@field decode_s number likewise
+
 ---@class Graph
 ---@field open fun(self: Graph, kind: "layer"|"output"|"head"|"loss")
 ---@field enter fun(self: Graph, module: string)
@@ -81,6 +87,7 @@
 ---@field memory fun(self: Graph): table<string, integer>, table<string, integer>
 ---@field saved_bytes fun(self: Graph, members: integer): integer
 ---@field price fun(self: Graph, load: Load, device: Device, links: table<string, Link>): Prices
+---@field price_sampling fun(self: Graph, load: Load, device: Device): SamplingPrices
 ---@field listing fun(self: Graph, full: boolean?): string
 ---@field groups fun(self: Graph): string[]
 ---@field evaluated fun(self: Graph): string[]

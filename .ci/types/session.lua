@@ -10,10 +10,11 @@
 ---@field advance fun(self: self)
 ---@field reference fun(self: self, tokens_path: string): string
 ---@field evaluate fun(self: self, path: string, reference: string?, first: integer, stop: integer): Metric[]
----@field add fun(self: self, cache_row: integer, position: integer, ids: integer[], length: integer)
----@field run fun(self: self)
----@field logits fun(self: self, piece: integer): number[]
----@field sample fun(self: self, piece: integer, how: Sampling, sequence: integer, ids: integer[]): integer?
+---@field generate fun(self: self, prompts: Prompt[], how: Generation, observe: TokenObserver): boolean finite
+
+---@alias Prompt { ids: integer[], max_new_tokens: integer }
+---@alias Generation { stops: integer[], seed: integer?, converses: boolean? }
+---@alias TokenObserver fun(prompt: integer, token: integer, finish: "stop"|"length"|nil, ...: number)
 
 ---@alias Metric { name: string, value: number }
 

@@ -138,7 +138,7 @@ return {
     return converse(opening, function(turns)
       return prompt_of(chat, turns, extras, request.context)
     end, function(prompt)
-      return speech:answer(answer(prompt, answers.text_writer(speech)).answer)
+      return speech:answer(answer(prompt, answers.text_writer(speech)))
     end)
   end,
 }

@@ -42,7 +42,7 @@ end
 ---@return any
 local function when_loaded(job, graph, size, action)
   local session <close> = forward.open(job)
-  forward.load(job, session, graph, shapes_of(job, size), "lower data.max_length")
+  forward.load(job, session, graph, shapes_of(job, size), "lower data.max_length", graph)
   return (action(session))
 end
 

@@ -22,6 +22,10 @@ enum {
     BLOCK_TALLY, // what the survey block left on each replica
     BLOCK_REPORT,
     BLOCK_UPDATE,
+    BLOCK_OPEN, // this and the rest are the calls of runtime/format/sampling.h
+    BLOCK_PREFILL,
+    BLOCK_FORK,
+    BLOCK_DECODE,
     BLOCK_COUNT
 };
 
@@ -205,6 +209,10 @@ View graph_input(Graph *graph, Field feed);
 
 static inline View graph_feed(Graph *graph, Feed feed) {
     return graph_input(graph, FEEDS[feed]);
+}
+
+static inline bool block_samples(int32_t block) {
+    return block >= BLOCK_OPEN;
 }
 
 // The forward block, or a copy of it that another routine loops over.

@@ -62,6 +62,7 @@ local function learning_of(job)
     best = train.best
       and { metric = train.best, every = training.eval_every_steps, patience = train.patience },
     seed = train.seed,
+    stops = training.sampling and training.sampling.stops,
   }
 end
 

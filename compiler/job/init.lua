@@ -6,6 +6,7 @@ local fingerprints = require "job.fingerprints"
 local hardware = require "hardware"
 local inputs = require "data.inputs"
 local lengths = require "data.lengths"
+local losses = require "losses"
 local models = require "models"
 local optimizer_groups = require "job.optimizer_groups"
 local preference_pairs = require "data.pairs"
@@ -29,6 +30,7 @@ local jobs = {}
 ---@field data_is_assumed boolean
 ---@field lengths? Lengths
 ---@field sharing? Sharing
+---@field stops? integer[] that end a sampled answer
 ---@field trainable_parameters integer
 ---@field origin? Origin of a trained adapter, whose stamp the weights must match as they load
 
@@ -154,6 +156,7 @@ function jobs.learning(job)
     beta1 = optimizer.betas[1], beta2 = optimizer.betas[2], eps = optimizer.eps,
     groups = optimizer_groups(optimizer), clip = settings.train.clip, evaluate = job.data.eval.examples > 0,
     fuse = settings.execution.fuse, fp8 = job.device.precision == "fp8",
+    sampling = losses.find(settings.loss).sampling,
     dropout = settings.loss.dropout, examples = job.data.train.examples + job.data.eval.examples,
   }
 end

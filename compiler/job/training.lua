@@ -1,5 +1,6 @@
 -- The length, schedule and intervals of a run, with epochs and percentages resolved to steps.
 local best = require "job.best"
+local sampling = require "job.sampling"
 
 ---7% of 100 steps is 7 steps, though the product is 7.000000000000001.
 ---@param steps number
@@ -25,7 +26,7 @@ return function(job)
     decay_steps = train.schedule.decay and in_steps(train.schedule.decay), floor = train.schedule.floor,
     learning_rate = train.optimizer.lr, beta1 = train.optimizer.betas[1], beta2 = train.optimizer.betas[2],
     eval_every_steps = in_steps(train.eval_every), save_every_steps = in_steps(train.save_every),
-    eval_parts = job.data.eval_parts,
+    eval_parts = job.data.eval_parts, sampling = sampling.of(job),
     save_every_s = 60 * (train.save_every.minutes or 0), keep = train.keep,
     best = train.best and train.best:match "^eval_(.*)", patience = train.patience,
     best_is_least = train.best and best.is_least(train.best),

@@ -21,10 +21,16 @@ local losses = {}
 ---@field head Value
 ---@field fields table<string, Value>
 
+---@class LossSampling answers that each step draws before it trains
+---@field group integer to each prompt
+---@field max_new_tokens integer
+---@field temperature number
+
 ---@class Loss
 ---@field segments LossSegment[] in depth-first order
 ---@field fields? LossField[]
 ---@field labels? string[] with these, the head has a score for each, and examples have no targets
+---@field sampling? LossSampling
 ---@field build fun(g: Builder, inputs: LossInputs, settings: table) outputs "loss", and any other metrics
 
 ---A file gives a function of the settings if the form of its examples depends on them.

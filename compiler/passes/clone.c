@@ -22,7 +22,7 @@ static void switch_off_dropout(Instruction *instruction) {
     instruction->attention.site = 0;
 }
 
-static void emit_without_dropout(Graph *graph, const Instruction *original, int32_t block, int32_t *copies) {
+void emit_without_dropout(Graph *graph, const Instruction *original, int32_t block, int32_t *copies) {
     Instruction undropped = *original;
     switch_off_dropout(&undropped);
     graph_serve(graph, block, original);

@@ -54,6 +54,14 @@ typedef struct {
     const char *expert_replicas_group; // the ranks of this stage that hold the same experts
 } Role;
 
+// How the sampling routine draws, if there is one: see the op `sample`.
+typedef struct {
+    bool wanted;
+    bool scores; // the host reads all of the head's outputs, and not the drawn token's log-probability
+    double temperature, top_p, repetition_penalty;
+    int64_t top_k;
+} Sampling;
+
 // What is learned, by which ranks, and whether to fuse: all that comes before the search for choices.
 typedef struct {
     LIST(Quantized) quantized;
@@ -69,6 +77,7 @@ typedef struct {
     bool forward_only; // nothing is trained, and there is no step
     bool merge;        // nor a forward pass: the program computes the weights with the adapters merged in
     const char *merged_stack; // or only this module's, an expert at a time
+    Sampling sampling;
     Role role;
 } Learning;
 
@@ -83,8 +92,9 @@ typedef struct {
     int64_t shards;                // this many ranks, a subgroup of
     const char *shards_group;
     bool host_embeddings, host_optimizer, decode_ahead;
-    bool unpacked;             // what follows from the weights alone is computed on loading; forward only
-    int64_t cache_rows;        // with any, the program generates: it caches keys and values, and gives logits
+    bool unpacked; // what follows from the weights alone is computed on loading; forward only
+    int64_t places, cache_rows,
+        prefill_tokens;        // of the sampling routine; the first and last are within the capacity
     const char *merged_tensor; // the one that a program which merges is to compute
     bool gpu;
     int64_t staging_bytes, workspace_bytes;
@@ -117,13 +127,14 @@ typedef void PassFunction(Pass *pass);
 // derive/
 PassFunction quantize, replace_modules, load_weights, replace_rows, adapt, pack_adapters, merge_adapters,
     isolate_tensor;
-PassFunction remove_dropout, add_reference, add_survey, add_evaluation, drop_training, keep_logits,
-    add_caches;
+PassFunction remove_dropout, add_reference, add_survey, add_evaluation, drop_training;
 PassFunction differentiate, add_update, scale_loss, fold_head;
 // fuse/ and expand/
 PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, restore_inputs, keep_inputs,
     narrow_saved;
-PassFunction expand, unpack_weights;
+PassFunction expand_decoding, expand, unpack_weights, hoist_constants;
+// sampling/
+PassFunction add_sampling, add_caches, size_sampling;
 // parallel/
 PassFunction divide_tokens, divide_experts, partition, add_reductions, add_exchanges, bundle_weights,
     shard_weights, overlap_reductions, queue_collectives, add_slots;
@@ -158,6 +169,7 @@ int32_t backward_lag(const Program *program);
 // Emits a copy of `original` at the site, its temporaries renamed through `copies`: a table by buffer, in
 // which 0 is no copy yet. An output gets a new buffer on first sight, and an input without one is shared.
 void emit_clone(Graph *graph, const Instruction *original, int32_t *copies);
+void emit_without_dropout(Graph *graph, const Instruction *original, int32_t block, int32_t *copies);
 
 // Clones the forward block into another, without dropout or metrics, and gives the copies for the caller to
 // free. `schedule` drops those that nothing comes to read.

@@ -271,6 +271,13 @@ local function choice_rows(summary)
     { "fusion", choices.fuse and "on" or "off" },
   }
   rows[#rows + 1] = choices.host_optimizer and priced("optimizer", "host_optimizer", "on the host")
+  local sampling = choices.sampling
+  if sampling then
+    local share = ("takes %.1f%% of a step, at most"):format(100 * sampling.step_share)
+    local value = ("%s, in %s"):format(counted(sampling.places, "place"), counted(sampling.waves, "wave"))
+    rows[#rows + 1] = { "sampling", value, share }
+    rows[#rows + 1] = { "cache", report.size(sampling.cache_bytes), "shares its bytes with the activations" }
+  end
   return rows
 end
 

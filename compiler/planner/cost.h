@@ -30,4 +30,7 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
 // The times and sizes that .ci/types/graph.lua describes as Prices.
 json_object *price_step(const Graph *graph, const Conditions *conditions);
 
+// Likewise SamplingPrices.
+json_object *price_sampling(const Program *program, const Conditions *conditions);
+
 #endif

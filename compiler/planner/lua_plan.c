@@ -94,6 +94,17 @@ static Role read_role(json_object *role) {
     };
 }
 
+static Sampling read_sampling(json_object *entry) {
+    return (Sampling){
+        .wanted = entry != NULL,
+        .scores = json_flag(entry, "scores", false),
+        .temperature = json_number(entry, "temperature", 0),
+        .top_p = json_number(entry, "top_p", 1),
+        .repetition_penalty = json_number(entry, "repetition_penalty", 1),
+        .top_k = json_integer(entry, "top_k", 0),
+    };
+}
+
 // Its strings belong to `settings`.
 static Learning read_learning(json_object *settings) {
     Learning learning = {
@@ -108,6 +119,7 @@ static Learning read_learning(json_object *settings) {
         .merged_stack = json_text(settings, "merged_stack", NULL),
         .fuse = json_flag(settings, "fuse", false),
         .fp8 = json_flag(settings, "fp8", false),
+        .sampling = read_sampling(json_member(settings, "sampling", json_type_object)),
         .role = read_role(json_member(settings, "role", json_type_object)),
         .dropout = json_flag(settings, "dropout", true),
         .examples = json_integer(settings, "examples", 1),
@@ -122,6 +134,7 @@ static Learning read_learning(json_object *settings) {
 }
 
 static Choices read_choices(json_object *settings) {
+    json_object *sampling = json_member(settings, "sampling", json_type_object);
     Choices choices = {
         .head_rows = json_integer(settings, "head_rows", 1),
         .mlp_rows = json_integer(settings, "mlp_rows", INT64_MAX),
@@ -136,7 +149,9 @@ static Choices read_choices(json_object *settings) {
         .host_optimizer = json_flag(settings, "host_optimizer", false),
         .decode_ahead = json_flag(settings, "decode_ahead", false),
         .unpacked = json_flag(settings, "unpacked", false),
-        .cache_rows = json_integer(settings, "cache_rows", 0),
+        .places = json_integer(sampling, "places", 1),
+        .cache_rows = json_integer(sampling, "cache_rows", 2),
+        .prefill_tokens = json_integer(sampling, "prefill_tokens", 1),
         .merged_tensor = json_text(settings, "merged_tensor", NULL),
         .gpu = json_flag(settings, "gpu", false),
         .staging_bytes = json_integer(settings, "staging_bytes", MIN_STAGING_BYTES),
@@ -240,8 +255,7 @@ static double number_field(lua_State *lua, int table, const char *key) {
     return number;
 }
 
-// graph:price(load, device, links)
-static int price(lua_State *lua) {
+static Conditions read_conditions(lua_State *lua) {
     Conditions conditions = {
         .keys_per_query = number_field(lua, 2, "keys_per_query"),
         .idle_tokens = number_field(lua, 2, "idle_tokens"),
@@ -253,6 +267,21 @@ static int price(lua_State *lua) {
                    .launch_s = number_field(lua, 3, "launch_s")},
     };
     graph_read_counts(lua, 2, conditions.counts);
+    return conditions;
+}
+
+// graph:price_sampling(load, device)
+static int price_passes(lua_State *lua) {
+    Conditions conditions = read_conditions(lua);
+    json_object *prices = price_sampling(&graph_check(lua, 1)->program, &conditions);
+    host_push_json(lua, prices);
+    json_object_put(prices);
+    return 1;
+}
+
+// graph:price(load, device, links)
+static int price(lua_State *lua) {
+    Conditions conditions = read_conditions(lua);
     conditions.links = host_to_json(lua, 4);
     json_object *prices = price_step(graph_check(lua, 1), &conditions);
     json_object_put(conditions.links);
@@ -310,8 +339,15 @@ int plan_encode_for_lua(lua_State *lua) {
 }
 
 const luaL_Reg PLAN_METHODS[] = {
-    {"derive", derive},   {"lower", lower},   {"memory", memory},       {"price", price},
-    {"listing", listing}, {"groups", groups}, {"evaluated", evaluated}, {"saved_bytes", saved_bytes},
+    {"derive", derive},
+    {"lower", lower},
+    {"memory", memory},
+    {"price", price},
+    {"price_sampling", price_passes},
+    {"listing", listing},
+    {"groups", groups},
+    {"evaluated", evaluated},
+    {"saved_bytes", saved_bytes},
     {NULL, NULL},
 };
 

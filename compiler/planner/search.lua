@@ -3,6 +3,7 @@
 local jobs = require "job"
 local memory_levels = require "planner.levels"
 local layouts = require "planner.layouts"
+local places = require "planner.places"
 local prefixes = require "planner.prefixes"
 local shapes = require "planner.shapes"
 local stages = require "planner.stages"
@@ -39,6 +40,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field decode_ahead boolean
 ---@field fuse boolean
 ---@field share_prefixes? true
+---@field sampling? SamplingChoices
 ---@field gpu boolean
 ---@field staging_bytes integer
 ---@field workspace_bytes? integer
@@ -53,6 +55,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field fits boolean
 ---@field step_s number predicted, for a step of average examples
 ---@field update_s number
+---@field sampling? SamplingPrice
 ---@field levels Levels
 ---@field level integer
 ---@field groups string[] that its collectives name
@@ -216,6 +219,7 @@ local function choices_at(state, levels, level)
     host_embeddings = levels[level].host_embeddings, fuse = job.recipe.settings.execution.fuse,
     decode_ahead = job.recipe.settings.execution.decode_ahead == true, gpu = job.device.backend == "cuda",
     share_prefixes = prefixes.of(job).on or nil, host_optimizer = levels[level].host_optimizer or nil,
+    sampling = places.fewest(job, shape.capacity),
     staging_bytes = fixed.staging_bytes, workspace_bytes = fixed.workspace_bytes,
   }
 end
@@ -224,21 +228,22 @@ end
 ---@param levels Levels
 ---@param level integer
 ---@param mode Inspection
----@param decode_ahead? boolean even without a pin
+---@param changes? table to the level's choices
 ---@return Candidate
-local function lower(state, levels, level, mode, decode_ahead)
-  local device, choices = state.job.device, choices_at(state, levels, level)
-  choices.decode_ahead = choices.decode_ahead or decode_ahead == true
+local function lower(state, levels, level, mode, changes)
+  local device, choices = state.job.device, with(choices_at(state, levels, level), changes or {})
   local graph, dumps = state.graph:lower(choices, mode)
   local arenas, peak = graph:memory()
   local host = arenas.pinned + host_overhead_bytes(state.job, state)
   local for_the_host = choices.gpu and arenas.pinned // PAGE_TABLE_SHARE or host
   local total = arenas.device + state.reserve_bytes + for_the_host
+  local sampling = places.price(state.job, state.stage.layout.replicas, graph, choices)
   return {
     choices = choices, graph = graph, arenas = arenas, peak = peak, dumps = state.dumps .. dumps,
     total_bytes = total, host_bytes = choices.gpu and host or total,
     fits = total <= (device.capacity_bytes or total) and host <= (device.host_capacity_bytes or host),
-    step_s = levels[level].step_s, update_s = levels.prices.update_s,
+    step_s = levels[level].step_s + (sampling and sampling.seconds - sampling.streaming_s or 0),
+    update_s = levels.prices.update_s, sampling = sampling,
     levels = levels, level = level, groups = state.groups,
   }
 end
@@ -310,6 +315,38 @@ local function attempt(state, climb)
   return trial.fits and state.mode ~= "trial" and lower(state, climb.levels, climb.level, state.mode) or trial
 end
 
+---Trials find the most places that might fit, and placing settles it.
+---@param state Search
+---@param fewest Candidate one that fits
+---@return Candidate
+local function with_most_places(state, fewest)
+  local options = places.options(state.job, state.stage.layout.replicas, fewest.choices.capacity)
+  local function fitting(index, mode)
+    local candidate = lower(state, fewest.levels, fewest.level, mode, { sampling = options[index] })
+    if mode == "trial" or not candidate.fits then
+      candidate.graph:release()
+    end
+    return candidate.fits and candidate
+  end
+  local low, high = 1, #options + 1
+  while low < high do
+    local middle = low == 1 and 1 or (low + high) // 2
+    if fitting(middle, "trial") then
+      high = middle
+    else
+      low = middle + 1
+    end
+  end
+  for index = low, #options do
+    local candidate = fitting(index, state.mode)
+    if candidate then
+      fewest.graph:release()
+      return candidate
+    end
+  end
+  return fewest
+end
+
 ---Decoding ahead keeps the lower bound, but may leave larger gaps between buffers.
 ---@param state Search
 ---@param plain Candidate one that fits
@@ -319,7 +356,8 @@ local function dequantizing_ahead_if_it_fits(state, plain)
   if not plain.choices.gpu or is_pinned or state.mode == "trial" then
     return plain
   end
-  local ahead = lower(state, plain.levels, plain.level, state.mode, true)
+  local changes = { sampling = plain.choices.sampling, decode_ahead = true }
+  local ahead = lower(state, plain.levels, plain.level, state.mode, changes)
   local unused = ahead.fits and plain or ahead
   unused.graph:release()
   return ahead.fits and ahead or plain
@@ -349,7 +387,7 @@ local function find_fit(state)
   for climb in fastest_of(state, start_climbs(state)) do
     local candidate = attempt(state, climb)
     if candidate.fits then
-      return dequantizing_ahead_if_it_fits(state, candidate)
+      return dequantizing_ahead_if_it_fits(state, with_most_places(state, candidate))
     end
     candidate.graph:release()
     local levels, excess = climb.levels, candidate.total_bytes - capacity

@@ -44,8 +44,8 @@ end
 
 ---@param options table<string, any>
 ---@param defaults Config
----@return Sampling
-local function sampling_of(options, defaults)
+---@return Drawing
+local function drawing_of(options, defaults)
   local samples = options.sample or options.temperature or options["top-k"] or options["top-p"]
   return {
     temperature = samples and (options.temperature or defaults:number("temperature", 1)) or 0,
@@ -61,7 +61,7 @@ end
 ---@return Request
 function answers.request(speech, options)
   return {
-    stops = speech.stops, sampling = sampling_of(options, speech.generation),
+    stops = speech:stop_list(), drawing = drawing_of(options, speech.generation),
     max_new_tokens = options["max-new-tokens"] or speech.generation:size("max_new_tokens", MAX_NEW_TOKENS),
     context = speech.context or MAX_TOKENS,
   }

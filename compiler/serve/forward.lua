@@ -88,7 +88,7 @@ function forward.derive(job, loss, examples, changes)
   local capacity = { tokens = 16, targets = 16, segments = 16, examples = 16 }
   local compute = search.DTYPES[job.device.precision]
   local graph = job.model:build(capacity, compute, job.recipe.settings.train.seed, loss)
-  local learning = with(jobs.learning(with(job, { data = data })), { forward_only = true })
+  local learning = with(jobs.learning(with(job, { data = data })), { forward_only = true, sampling = false })
   graph:derive(with(learning, changes or {}))
   return graph
 end
@@ -106,8 +106,7 @@ end
 ---@param shapes table[]
 ---@return table[] choices from the fastest to the smallest
 local function levels_of(job, shapes)
-  local levels, layers = { with(shapes[1], { unpacked = true }) }, {}
-  table.move(shapes, 1, #shapes, 2, levels)
+  local levels, layers = table.move(shapes, 1, #shapes, 1, {}), {}
   for layer = 1, job.model.layer_count do
     layers[layer] = layer - 1
   end
@@ -133,19 +132,22 @@ end
 ---@param graph Graph derived
 ---@param shapes table[] choices, from the fastest to the smallest
 ---@param remedy string what would make the smallest smaller
----@return table choices
-function forward.load(job, session, graph, shapes, remedy)
+---@param unpacked? Graph one to try first, with all that follows from its weights computed on loading
+function forward.load(job, session, graph, shapes, remedy, unpacked)
   local room, host_room = room_of(job, session)
-  local needed, arenas
-  for _, choices in ipairs(levels_of(job, shapes)) do
-    local lowered = forward.lower(job, graph, choices)
+  local levels, needed, arenas = levels_of(job, shapes), nil, nil
+  if unpacked then
+    table.insert(levels, 1, with(shapes[1], { unpacked = true }))
+  end
+  for _, choices in ipairs(levels) do
+    local lowered = forward.lower(job, choices.unpacked and unpacked or graph, choices)
     arenas = lowered:memory()
     needed = arenas.device + (host_room and 0 or arenas.pinned)
     local share = choices.unpacked and UNPACKED_SHARE or 1
     if needed <= share * room and arenas.pinned <= (host_room or room) then
       session:load(lowered)
       provenance.check_digests(job.origin, session)
-      return choices
+      return
     end
     lowered:release()
   end

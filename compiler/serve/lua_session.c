@@ -4,23 +4,11 @@
 #include "compiler/graph/lua_graph.h"
 #include "compiler/passes/passes.h"
 #include "runtime/base/file.h"
-#include "runtime/base/hash.h"
-#include "runtime/serve/decoder.h"
-#include "runtime/serve/sampling.h"
 
 static const char HANDLE[] = "qlc.session";
 
-typedef struct {
-    Session session;
-    Decoder decoder; // opened by its first use
-} Handle;
-
-static Handle *check_handle(lua_State *lua) {
-    return luaL_checkudata(lua, 1, HANDLE);
-}
-
 Session *session_check(lua_State *lua) {
-    return &check_handle(lua)->session;
+    return luaL_checkudata(lua, 1, HANDLE);
 }
 
 static Session *check_loaded(lua_State *lua) {
@@ -33,14 +21,13 @@ static Session *check_loaded(lua_State *lua) {
 static int open_session(lua_State *lua) {
     bool gpu = lua_toboolean(lua, 1);
     // The user value holds the graph that is loaded.
-    *(Handle *)lua_newuserdatauv(lua, sizeof(Handle), 1) = (Handle){.session.gpu = gpu};
+    *(Session *)lua_newuserdatauv(lua, sizeof(Session), 1) = (Session){.gpu = gpu};
     luaL_setmetatable(lua, HANDLE);
     return 1;
 }
 
 static int close_session(lua_State *lua) {
-    decoder_close(&check_handle(lua)->decoder);
-    session_close(&check_handle(lua)->session);
+    session_close(session_check(lua));
     return 0;
 }
 
@@ -48,7 +35,7 @@ static int close_session(lua_State *lua) {
 static int free_bytes(lua_State *lua) {
     int64_t bytes = 0;
     Error error;
-    bool ok = session_free_bytes(&check_handle(lua)->session, &bytes, &error);
+    bool ok = session_free_bytes(session_check(lua), &bytes, &error);
     lua_pushinteger(lua, bytes);
     return ok ? 1 : host_raise(lua, &error);
 }
@@ -56,14 +43,14 @@ static int free_bytes(lua_State *lua) {
 // session:add_source(name, path): a safetensors file, or a model's folder.
 static int add_source(lua_State *lua) {
     const char *name = luaL_checkstring(lua, 2), *path = luaL_checkstring(lua, 3);
-    TensorStore *store = sources_add(&check_handle(lua)->session.sources, name);
+    TensorStore *store = sources_add(&session_check(lua)->sources, name);
     Error error;
     bool ok = (folder_exists(path) ? store_open_model : store_open_file)(store, path, &error);
     return ok ? 0 : host_raise(lua, &error);
 }
 
 static TensorStore *last_store(lua_State *lua) {
-    const Sources *sources = &check_handle(lua)->session.sources;
+    const Sources *sources = &session_check(lua)->sources;
     luaL_argcheck(lua, sources->count, 1, "there is no source");
     return &sources->items[sources->count - 1].store;
 }
@@ -83,11 +70,9 @@ static int check_tie(lua_State *lua) {
 
 // session:load(graph, paused): a program that is paused runs by `advance`.
 static int load(lua_State *lua) {
-    Handle *handle = check_handle(lua);
     const Program *program = &graph_check(lua, 2)->program;
     Error error;
-    decoder_close(&handle->decoder);
-    bool ok = (lua_toboolean(lua, 3) ? session_begin : session_load)(&handle->session, program, &error);
+    bool ok = (lua_toboolean(lua, 3) ? session_begin : session_load)(session_check(lua), program, &error);
     lua_settop(lua, 2);
     lua_setiuservalue(lua, 1, 1);
     return ok ? 0 : host_raise(lua, &error);
@@ -146,69 +131,6 @@ static int evaluate(lua_State *lua) {
     return 1;
 }
 
-static Decoder *check_decoder(lua_State *lua) {
-    Decoder *decoder = &check_handle(lua)->decoder;
-    Error error;
-    if (!decoder->session && !decoder_open(decoder, check_loaded(lua), &error))
-        host_raise(lua, &error);
-    return decoder;
-}
-
-// session:add(cache_row, position, ids, length): queues more of one sequence.
-static int add(lua_State *lua) {
-    Past past = {(int32_t)luaL_checkinteger(lua, 2), (int32_t)luaL_checkinteger(lua, 3),
-                 (int32_t)luaL_checkinteger(lua, 5)};
-    size_t count;
-    const int32_t *ids = host_push_integers(lua, 4, &count);
-    decoder_add(check_decoder(lua), past, ids, (int32_t)count);
-    return 0;
-}
-
-// session:run(): passes what is queued through the model.
-static int run(lua_State *lua) {
-    Error error;
-    return decoder_run(check_decoder(lua), &error) ? 0 : host_raise(lua, &error);
-}
-
-static float *check_logits(lua_State *lua, const Decoder *decoder) {
-    float *logits = decoder_logits(decoder, luaL_checkinteger(lua, 2) - 1);
-    luaL_argcheck(lua, logits, 2, "the last run had no such piece");
-    return logits;
-}
-
-// session:logits(piece): the head's outputs for the last token of a piece of the last run.
-static int list_logits(lua_State *lua) {
-    const Decoder *decoder = check_decoder(lua);
-    const float *logits = check_logits(lua, decoder);
-    lua_newtable(lua);
-    for (int64_t i = 0; i < decoder->device_logits.columns; i++) {
-        lua_pushnumber(lua, logits[i]);
-        lua_rawseti(lua, -2, i + 1);
-    }
-    return 1;
-}
-
-// session:sample(piece, sampling, sequence, ids): the token after a piece of the last run, or nil if its
-// logits are not finite. The draw depends on the seed, the sequence's number and its length alone.
-static int sample(lua_State *lua) {
-    const Decoder *decoder = check_decoder(lua);
-    float *logits = check_logits(lua, decoder);
-    uint64_t sequence = (uint64_t)luaL_checkinteger(lua, 4);
-    size_t length;
-    const int32_t *ids = host_push_integers(lua, 5, &length);
-    json_object *settings = host_to_json(lua, 3);
-    const Sampling sampling = {json_number(settings, "temperature", 0), json_integer(settings, "top_k", 0),
-                               json_number(settings, "top_p", 1)};
-    uint64_t bits = hash_combine(hash_combine(json_integer(settings, "seed", 0), sequence), length);
-    int64_t count = decoder->device_logits.columns;
-    sampling_penalize(logits, count, ids, (int64_t)length,
-                      (float)json_number(settings, "repetition_penalty", 1));
-    json_object_put(settings);
-    int32_t token = sampling_choose(logits, count, sampling, bits);
-    lua_pushinteger(lua, token);
-    return token >= 0;
-}
-
 // needs_reference(graph)
 static int needs_reference(lua_State *lua) {
     lua_pushboolean(lua, program_has_trigger(&graph_check(lua, 1)->program, TRIGGER_ONCE));
@@ -225,10 +147,7 @@ int native_open_session(lua_State *lua) {
         {"advance", advance},
         {"reference", reference},
         {"evaluate", evaluate},
-        {"add", add},
-        {"run", run},
-        {"logits", list_logits},
-        {"sample", sample},
+        {"generate", session_generate},
         {"__close", close_session},
         {"__gc", close_session},
         {NULL, NULL},

@@ -7,4 +7,7 @@
 
 Session *session_check(lua_State *lua); // the first argument
 
+// session:generate(prompts, settings, observe), as .ci/types/session.lua describes it.
+int session_generate(lua_State *lua);
+
 #endif

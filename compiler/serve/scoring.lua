@@ -107,8 +107,8 @@ function scoring.run(job, speech, examples, batch, observe)
     table.move(own, 1, #own, #prompts + 1, prompts)
   end
   local each = #prompts // #examples
-  -- No token follows, so a sequence may fill the context.
-  local request = { stops = {}, max_new_tokens = 0, context = (speech.context or math.maxinteger - 1) + 1 }
+  -- The token that follows is never read, so a sequence may fill the context.
+  local request = { stops = {}, max_new_tokens = 1, context = (speech.context or math.maxinteger - 1) + 1 }
   decode.run(job, request, prompts, batch, function(sequence)
     logits[sequence.number] = sequence.logits
     while logits[done * each + 1] and logits[(done + 1) * each] do

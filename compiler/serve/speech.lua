@@ -1,51 +1,29 @@
 -- A model's side of a conversation: how a prompt becomes tokens, where an answer ends, and how it reads.
 local chats = require "text.chat"
-local configs = require "models.config"
-local json = require "native.json"
 local problem = require "host.problem"
+local sampling = require "job.sampling"
+local with = require "host.with"
 
 local speech = {}
 
----@class Speech
+---@class Speech: Endings
 ---@field vocabulary Vocabulary
 ---@field chat? Chat
----@field generation Config generation_config.json, which may be empty
----@field stops table<integer, true>
----@field turn_end? integer the one of them that the template writes after an answer
 ---@field context? integer the most tokens that the model takes
 local Speech = {}
 Speech.__index = Speech
 
----The template's end-of-turn token. A template whose turns cannot be told apart has none, and EOS must do.
----@param chat Chat
----@return integer?
-local function end_of_turn(chat)
-  local frame = chat:style({}).frame
-  local ending = frame and chat.vocabulary:added_in(frame.last_ending)[1]
-  return ending and chat.vocabulary.tokenizer:id(ending.text)
-end
-
 ---@param job Job
----@param bare? boolean leaves out generation_config.json, which is no input of a plan
+---@param bare? boolean leaves out generation_config.json, which only a plan that samples reads
 ---@return Speech
 function speech.open(job, bare)
-  local source, config = job.model.source, job.model.config
-  local vocabulary, path = job.tables.vocabulary(), not bare and source:file "generation_config.json"
-  local chat = chats.find(job.recipe, source, vocabulary)
-  local generation, stops = path and configs.read(path) or config:section "generation_config", {}
-  local listed = generation:get "eos_token_id" or config:get "eos_token_id"
-  for _, id in ipairs(json.is_array(listed) and listed or { listed }) do
-    stops[id] = true
-  end
-  local turn_end = chat and end_of_turn(chat)
-  for _, id in pairs { vocabulary:special_id "eos_token", turn_end } do
-    stops[id] = true
-  end
+  local config, vocabulary = job.model.config, job.tables.vocabulary()
+  local chat = chats.find(job.recipe, job.model.source, vocabulary)
   local text = config:get "text_config" and config:section "text_config" or config
-  return setmetatable({
-    vocabulary = vocabulary, chat = chat, generation = generation, stops = stops, turn_end = turn_end,
+  return setmetatable(with(sampling.endings(job, vocabulary, chat, bare), {
+    vocabulary = vocabulary, chat = chat,
     context = job.model.max_length or math.tointeger(text:get "max_position_embeddings"),
-  }, Speech)
+  }), Speech)
 end
 
 ---For what is only written about a model, which must not fail on a tokenizer or template that was never used.
@@ -62,12 +40,7 @@ end
 
 ---@return integer[] ids rising
 function Speech:stop_list()
-  local ids = {}
-  for id in pairs(self.stops) do
-    ids[#ids + 1] = id
-  end
-  table.sort(ids)
-  return ids
+  return sampling.stop_list(self.stops)
 end
 
 ---@param text string

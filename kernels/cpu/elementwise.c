@@ -14,11 +14,12 @@ static SPAN_RULE(fill_span) {
 }
 
 void cpu_fill(const fill_args *args) {
-    if (args->out.dtype != DTYPE_U8)
+    if (dtype_is_float(args->out.dtype))
         span_map((SpanOperands){.out = {&args->out}}, fill_span, args);
     else
         for (int64_t row = 0; row < args->out.rows; row++)
-            memset(element_at(&args->out, row, 0), (int)args->value, args->out.columns);
+            memset(element_at(&args->out, row, 0), (int)args->value,
+                   args->out.columns * dtype_bytes(args->out.dtype));
 }
 
 VECTORIZED static SPAN_RULE(random_span) {

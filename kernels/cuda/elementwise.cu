@@ -5,9 +5,10 @@
 const char *cuda_fill(const fill_args &op, const Launch &launch) {
     AnyView out(op.out);
     float value = (float)op.value;
-    if (out.dtype == DTYPE_U8)
-        return for_each(launch, out.rows, out.columns, 1, [=] __device__(int64_t row, int64_t column) {
-            ((uint8_t *)out.data)[row * out.stride + column] = (uint8_t)value;
+    int64_t unit = dtype_bytes(out.dtype);
+    if (!dtype_is_float(out.dtype))
+        return for_each(launch, out.rows, out.columns * unit, 1, [=] __device__(int64_t row, int64_t byte) {
+            ((uint8_t *)out.data)[row * out.stride * unit + byte] = (uint8_t)value;
         });
     return for_each_pack(launch, out, [=] __device__(int64_t row, int64_t column) {
         out.store(row, column, floats_of([&](int) { return value; }));

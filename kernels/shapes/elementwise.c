@@ -3,8 +3,8 @@
 
 const char *check_fill(const fill_args *args) {
     bool is_byte = args->value >= 0 && args->value <= UINT8_MAX && args->value == floor(args->value);
-    REQUIRE(is_float(args->out) || (args->out.dtype == DTYPE_U8 && is_byte),
-            "out must be float, or u8 for a value that is a byte");
+    REQUIRE(is_float(args->out) || (args->out.dtype == DTYPE_U8 ? is_byte : args->value == 0),
+            "out must be float, u8 for a value that is a byte, or i32 for 0");
     return NULL;
 }
 

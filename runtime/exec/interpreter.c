@@ -198,3 +198,8 @@ bool interpreter_trigger(Interpreter *interpreter, Trigger when, const Batch *ba
             return false;
     return true;
 }
+
+bool interpreter_issue(Interpreter *interpreter, int32_t block, const Inputs *inputs, Error *error) {
+    Execution execution = {interpreter, &(Batch){.inputs = inputs}, &(Metrics){0}, .selected = -1};
+    return run_block(&execution, block, -1, error);
+}

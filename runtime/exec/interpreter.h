@@ -60,4 +60,7 @@ bool interpreter_trigger(Interpreter *interpreter, Trigger when, const Batch *ba
 // Likewise, for some instructions of a block that is in no loop.
 bool interpreter_run_part(Interpreter *interpreter, Range instructions, const Batch *batch, Error *error);
 
+// Issues one block that reports nothing, and does not wait for it.
+bool interpreter_issue(Interpreter *interpreter, int32_t block, const Inputs *inputs, Error *error);
+
 #endif

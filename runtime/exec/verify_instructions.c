@@ -38,7 +38,8 @@ static const char *check_feed(const Program *program, const feed_fields *feed) {
     Field asked = feed_of(program, feed), given = asked;
     if (!feed_resolve(program, &given))
         return "this version has no such input";
-    bool fits = fields_match(asked, given) && feed->out.rows == feed_rows(program, given);
+    bool fits = fields_match(asked, given) &&
+                (feed->out.rows == feed_rows(program, given) || feed_named(feed->name) == FEED_CURSORS);
     return fits ? NULL : "out does not have the input's shape";
 }
 

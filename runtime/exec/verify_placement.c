@@ -276,8 +276,10 @@ bool verify_placement(const Program *program, Error *error) {
     FOR_EACH (call, program->calls)
         steady = MAX(steady, call->lag + 2);
     bool ok = play(&rehearsal, TRIGGER_LOAD, 0, error) && play(&rehearsal, TRIGGER_ONCE, steady, error) &&
+              play(&rehearsal, TRIGGER_SAMPLING, steady, error) &&
               play(&rehearsal, TRIGGER_EVALUATION, steady, error) &&
-              play(&rehearsal, TRIGGER_STEP, 1, error) && play(&rehearsal, TRIGGER_EVALUATION, 1, error) &&
+              play(&rehearsal, TRIGGER_STEP, 1, error) && play(&rehearsal, TRIGGER_SAMPLING, 1, error) &&
+              play(&rehearsal, TRIGGER_EVALUATION, 1, error) &&
               play(&rehearsal, TRIGGER_STEP, steady, error) && check_saved_tensors(&rehearsal, error);
     free(rehearsal.cells);
     free(rehearsal.bounds.items);

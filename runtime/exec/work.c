@@ -6,9 +6,12 @@ static double elements(Tensor tensor) {
     return (double)tensor.rows * (double)tensor.columns;
 }
 
+static double visible_keys(int64_t window, double keys_per_query) {
+    return window > 0 && window < keys_per_query ? (double)window : keys_per_query;
+}
+
 static double attention_flops(Tensor queries, int64_t window, double keys_per_query, int matmuls) {
-    double keys = window > 0 && window < keys_per_query ? (double)window : keys_per_query;
-    return 2.0 * matmuls * elements(queries) * keys;
+    return 2.0 * matmuls * elements(queries) * visible_keys(window, keys_per_query);
 }
 
 Work op_work(Op op, const Arguments *args, double keys_per_query) {
@@ -20,6 +23,11 @@ Work op_work(Op op, const Arguments *args, double keys_per_query) {
             tensor.rows = args->gather_rows.out.rows;
         if (op == OP_add_rows && role->written)
             tensor.rows = args->add_rows.x.rows;
+        if (op == OP_put_rows && role->written)
+            tensor.rows = args->put_rows.x.rows / 2; // it is not read
+        if (op == OP_decode_attention && role->read && role->written)
+            tensor.rows = (int64_t)((double)args->decode_attention.q.rows *
+                                    visible_keys(args->decode_attention.window, keys_per_query) / 2);
         if (op == OP_complete_fp8 && i < 2) // x and its codes
             tensor.columns -= args->complete_fp8.x.columns - args->complete_fp8.split;
         if (!role->scratch)

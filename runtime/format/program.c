@@ -62,6 +62,13 @@ int64_t program_capacity(const Program *program, Count count) {
     return rows_of(program, count, program->capacity);
 }
 
+const Binding *program_binding(const Program *program, const char *name) {
+    FOR_EACH (binding, program->bindings)
+        if (strcmp(binding->name, name) == 0)
+            return binding;
+    return NULL;
+}
+
 static size_t first_in_block(const Program *program, int32_t block) {
     size_t low = 0, high = program->instructions.count;
     while (low < high) {

@@ -80,6 +80,7 @@ typedef enum {
     TRIGGER_ONCE,       // before step 1, with every example that the run will meet, a batch at a time
     TRIGGER_STEP,       // with the step's
     TRIGGER_EVALUATION, // with the evaluation split
+    TRIGGER_SAMPLING,   // when the generator drives it, as sampling.h describes
     TRIGGER_KINDS
 } Trigger;
 
@@ -144,6 +145,8 @@ typedef struct {
 CountInfo program_count(const Program *program, Count count);
 Count program_count_named(const Program *program, const char *name); // -1 if there is none
 int64_t program_capacity(const Program *program, Count count);
+
+const Binding *program_binding(const Program *program, const char *name); // or NULL
 
 Range program_block(const Program *program, int32_t block);
 int32_t program_event_count(const Program *program);

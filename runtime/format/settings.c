@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "runtime/format/example.h"
+
 static const char *const SCHEDULE_NAMES[SCHEDULE_KINDS] = {"constant", "linear", "cosine", "wsd"};
 
 static bool is_plain_name(const char *name) {
@@ -25,6 +27,21 @@ static bool has_plain_names(json_object *adapters, json_object *stack) {
     }
     json_object *stack_files = json_member(stack, "files", json_type_object);
     return !stack_files || has_plain_files(stack_files);
+}
+
+bool stops_read(json_object *object, Stops *stops) {
+    json_object *list = json_member(object, "stops", json_type_array);
+    size_t count = list ? json_object_array_length(list) : 0;
+    for (stops->count = 0; stops->count < (int32_t)MIN(count, MAX_STOPS); stops->count++)
+        stops->ids[stops->count] = json_object_get_int(json_object_array_get_idx(list, stops->count));
+    return count <= MAX_STOPS;
+}
+
+static bool read_sampling(json_object *given, SamplingSettings *sampling) {
+    int64_t group = json_integer(given, "group", 0), tokens = json_integer(given, "max_new_tokens", 0);
+    *sampling = (SamplingSettings){(int32_t)group, .max_new_tokens = (int32_t)tokens};
+    return !given || (MIN(group, tokens) > 0 && MAX(group, tokens) <= EXAMPLE_MAX_TOKENS &&
+                      stops_read(given, &sampling->stops));
 }
 
 bool settings_read(json_object *manifest, int32_t rank, Settings *settings, Error *error) {
@@ -75,6 +92,7 @@ bool settings_read(json_object *manifest, int32_t rank, Settings *settings, Erro
         settings->schedule++;
     bool valid = settings->steps > 0 && settings->global_batch > 0 && settings->keep > 0 &&
                  settings->schedule < SCHEDULE_KINDS && settings->fingerprint && settings->adapters &&
+                 read_sampling(json_member(training, "sampling", json_type_object), &settings->sampling) &&
                  has_plain_names(settings->adapters, json_member(manifest, "stack", json_type_object));
     return valid || FAIL(error, "its manifest lacks a setting, or holds one that is out of range");
 }

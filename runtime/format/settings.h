@@ -16,6 +16,20 @@ typedef enum {
     SCHEDULE_KINDS
 } ScheduleKind;
 
+enum { MAX_STOPS = 64 };
+
+// The tokens that end an answer.
+typedef struct {
+    int32_t ids[MAX_STOPS];
+    int32_t count;
+} Stops;
+
+typedef struct {
+    int32_t group; // answers to each prompt; 0 in a plan that does not sample
+    int32_t max_new_tokens;
+    Stops stops;
+} SamplingSettings;
+
 // Its pointers lead into the manifest.
 typedef struct {
     int64_t steps, global_batch;
@@ -35,6 +49,8 @@ typedef struct {
     bool best_is_least;
     int64_t patience; // 0 is endless
 
+    SamplingSettings sampling;
+
     bool gpu, random_weights;
     int least_capability;
     int64_t total_bytes, capacity_bytes, host_bytes; // as planned for this rank; a capacity of 0 is no limit
@@ -46,6 +62,9 @@ typedef struct {
 } Settings;
 
 bool settings_read(json_object *manifest, int32_t rank, Settings *settings, Error *error);
+
+// From the object's list `stops`. False if that is too long.
+bool stops_read(json_object *object, Stops *stops);
 
 static inline bool is_multiple(int64_t step, int64_t interval) {
     return interval > 0 && step % interval == 0;

@@ -1,13 +1,12 @@
 #include "runtime/serve/session.h"
 
-#include <string.h>
-
 #include "runtime/batch/packing.h"
 
 static const Inputs NO_INPUTS;
 static const Batch NO_EXAMPLES = {.inputs = &NO_INPUTS};
 
 static void unload(Session *session) {
+    generator_close(&session->generator);
     interpreter_close(&session->interpreter);
     machine_close(&session->machine);
     session->program = NULL;
@@ -74,12 +73,11 @@ bool session_run(Session *session, Trigger when, const char *tokens_path, Range 
 
 bool session_tensor(const Session *session, const char *name, Tensor *tensor, Error *error) {
     const Program *program = session->program;
-    FOR_EACH (binding, program->bindings)
-        if (strcmp(binding->name, name) == 0) {
-            *tensor = view_bind(program, binding->view, program->capacity, session->machine.arenas);
-            return true;
-        }
-    return FAIL(error, "the program has no tensor %s", name);
+    const Binding *binding = program_binding(program, name);
+    if (!binding)
+        return FAIL(error, "the program has no tensor %s", name);
+    *tensor = view_bind(program, binding->view, program->capacity, session->machine.arenas);
+    return true;
 }
 
 static void append_piece(void *bytes, const void *piece, int64_t length) {

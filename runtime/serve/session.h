@@ -2,7 +2,7 @@
 #ifndef QLC_SERVE_SESSION_H
 #define QLC_SERVE_SESSION_H
 
-#include "runtime/exec/interpreter.h"
+#include "runtime/serve/generator.h"
 
 // Starts zeroed, must not move, and is closed whatever happens. The caller fills `sources`.
 typedef struct {
@@ -12,7 +12,8 @@ typedef struct {
     Machine machine;
     Cluster alone;
     Interpreter interpreter;
-    size_t next; // the instruction that session_advance starts from
+    size_t next;         // the instruction that session_advance starts from
+    Generator generator; // opened by its first user
 } Session;
 
 // What the device has free for a program, once the last one is unloaded.

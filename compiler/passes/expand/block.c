@@ -71,8 +71,36 @@ static View beside(Graph *graph, View wide, View narrow, bool backward) {
     return join(graph, (View[]){wide, narrow}, 2);
 }
 
+// Copying weights into a block never pays in decoding, and in prefilling only if they are dequantized anyway.
+static bool reads_in_place(const Expander *expander, const Linear *linear) {
+    const Graph *graph = expander->graph;
+    bool is_packed = graph_parameter(graph, linear->projections.items->weight)->storage.codes.buffer;
+    return graph->site.block == BLOCK_DECODE ||
+           (graph->site.block == BLOCK_PREFILL && !is_packed && !expander->fp8);
+}
+
+static View emit_in_place(Expander *expander, BlockMatmul matmul, View narrow) {
+    Graph *graph = expander->graph;
+    View addend = matmul.addend, out = graph_temporary_like(graph, matmul.out);
+    if (matmul.folded.count) {
+        View b = graph_temporary(graph, graph->compute, shape_fixed(out.columns, narrow.columns));
+        stage_adapters(graph, &matmul, b);
+        addend = graph_temporary_like(graph, out);
+        EMIT(graph, matmul, narrow, b, matmul.addend, addend, .transpose_b = 1, .alpha = 1);
+    }
+    FOR_EACH (part, graph_linear(graph, matmul.index)->projections) {
+        View weight = operand_of(expander, part->weight);
+        EMIT(graph, matmul, matmul.wide, weight,
+             addend.buffer ? view_columns(addend, part->first, part->outputs) : (View){0},
+             view_columns(out, part->first, part->outputs), .transpose_b = 1, .alpha = 1);
+    }
+    return out;
+}
+
 View emit_block_matmul(Expander *expander, BlockMatmul matmul, View narrow) {
     Graph *graph = expander->graph;
+    if (reads_in_place(expander, graph_linear(graph, matmul.index)))
+        return emit_in_place(expander, matmul, narrow);
     matmul.out = graph_temporary_like(graph, matmul.out);
     matmul.left = matmul.wide;
     if (matmul.folded.count)

@@ -1,5 +1,6 @@
-// Where nothing is trained, whatever follows from the weights alone can be computed once, on loading:
-// dequantized matrices, their fused blocks, and adapters in the compute type. That trades memory for time.
+// Moves what follows from the weights alone out of the loops. Where nothing is trained it can be computed
+// once, on loading: dequantized matrices, their fused blocks, and adapters in the compute type. That trades
+// memory for time. Decoding does likewise for as long as it runs, with all but the dequantized matrices.
 #include "compiler/passes/passes.h"
 
 static bool touches_any(const Instruction *instruction, const bool *varies) {
@@ -9,27 +10,30 @@ static bool touches_any(const Instruction *instruction, const bool *varies) {
     return !OPS[instruction->op].has_kernel;
 }
 
-static bool is_updated(const Graph *graph, const Instruction *instruction) {
-    FOR_EACH_OPERAND (view, role, instruction)
-        if (role->written && !graph_is_temporary(graph, *view))
-            return true;
-    return false;
-}
-
-// By buffer. One that varies in part varies as a whole, which can reach back to its other writers.
-static bool *find_varying(const Graph *graph) {
-    bool *varies = allocate(graph->program.buffers.count, sizeof *varies);
+// `varies` is by buffer. One that varies in part varies as a whole, which can reach back to its other
+// writers.
+static void spread_variation(const Program *program, Range range, bool *varies) {
     for (bool changed = true; changed;) {
         changed = false;
-        FOR_EACH (instruction, graph->program.instructions) {
-            if (instruction->block == BLOCK_LOAD ||
-                !(is_updated(graph, instruction) || touches_any(instruction, varies)))
+        for (size_t i = range.first; i < range.end; i++) {
+            const Instruction *instruction = &program->instructions.items[i];
+            if (!touches_any(instruction, varies))
                 continue;
             FOR_EACH_OPERAND (view, role, instruction)
                 if (role->written && !varies[view->buffer])
                     changed = varies[view->buffer] = true;
         }
     }
+}
+
+static bool *find_varying(const Graph *graph) {
+    const Program *program = &graph->program;
+    Range after_loading = {program_block(program, BLOCK_LOAD).end, program->instructions.count};
+    bool *varies = allocate(program->buffers.count, sizeof *varies);
+    for (size_t i = after_loading.first; i < after_loading.end; i++)
+        FOR_EACH_OPERAND (view, role, &program->instructions.items[i])
+            varies[view->buffer] |= role->written && !graph_is_temporary(graph, *view);
+    spread_variation(program, after_loading, varies);
     return varies;
 }
 
@@ -78,5 +82,32 @@ void unpack_weights(Pass *pass) {
     }
     settle_lifetimes(graph, varies);
     free(ready);
+    free(varies);
+}
+
+// A dequantized matrix that meets tokens lives no longer than it must.
+static void pin_dequantized(const Pass *pass, const Instruction *instruction, bool *varies) {
+    if (!op_is(instruction->op, STAGES_WEIGHTS) || instruction->op == OP_pad)
+        return;
+    FOR_EACH_OPERAND (view, role, instruction)
+        FOR_EACH (read, uses_reads(pass->uses, *view))
+            varies[view->buffer] |= role->written && read->instruction->operands[0].count != COUNT_FIXED;
+}
+
+void hoist_constants(Pass *pass) {
+    Graph *graph = pass->graph;
+    Instruction *instructions = graph->program.instructions.items;
+    Range decode = program_block(&graph->program, BLOCK_DECODE);
+    bool *varies = allocate(graph->program.buffers.count, sizeof *varies);
+    pass->idle = decode.first == decode.end;
+    for (size_t i = decode.first; i < decode.end; i++)
+        pin_dequantized(pass, &instructions[i], varies);
+    spread_variation(&graph->program, decode, varies);
+    for (size_t i = decode.first; i < decode.end; i++)
+        if (!touches_any(&instructions[i], varies)) {
+            graph_serve(graph, BLOCK_OPEN, &instructions[i]);
+            graph_emit(graph, instructions[i]);
+            graph_remove(&instructions[i]);
+        }
     free(varies);
 }

@@ -119,7 +119,7 @@ static Run run_from(const Pass *pass, Instruction *first) {
     Run run = kind == REGION_HEAD ? (Run){first, first, COUNT_TARGETS, pass->choices->head_rows}
                                   : (Run){first, first, COUNT_TOKENS, pass->choices->mlp_rows};
     if ((kind == REGION_HEAD || kind == REGION_LAYER) && first->block != BLOCK_LOAD &&
-        run.rows < graph->program.capacity[run.count])
+        !block_samples(first->block) && run.rows < graph->program.capacity[run.count])
         while (run.end < end && extends(graph, run, run.end))
             run.end++;
     return run;

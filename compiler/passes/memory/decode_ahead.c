@@ -124,7 +124,9 @@ void decode_ahead(Pass *pass) {
         if (opens_block || instruction->layer != instruction[-1].layer) {
             stager.pending.count = 0;
             stager.start = (int64_t)i - !opens_block;
-            moves = instruction->layer != NO_LAYER && !has_transfers(&stager.mover, (int64_t)i);
+            bool has_many_rows = !block_samples(instruction->block) || instruction->block == BLOCK_PREFILL;
+            moves =
+                instruction->layer != NO_LAYER && has_many_rows && !has_transfers(&stager.mover, (int64_t)i);
         }
         if (moves)
             visit(&stager, instruction);
