@@ -70,7 +70,7 @@ end
 ---@param traits Traits
 ---@return table<string, function> watchers by the builder's method, whose result and arguments each gets
 local function watchers_for(traits)
-  local ropes, rope, read_keys, watch = {}, nil, {}, {}
+  local ropes, rope, routing, read_keys, watch = {}, nil, {}, {}, {}
   function watch.tensor(_, name, role, rows, columns, options)
     local suffix = name:match "%.weight$" or name:match "%.bias$" or ""
     local module = name:sub(1, #name - #suffix)
@@ -84,10 +84,10 @@ local function watchers_for(traits)
     parameter.stored, parameter.experts = names[1], experts
   end
   function watch.route(_, logits, chosen, options)
-    traits.mixture = { experts = logits.columns, chosen = chosen, normalize = options.normalize }
+    routing = { experts = logits.columns, chosen = chosen, normalize = options.normalize }
   end
   function watch.experts(_, _, _, inner, _, options)
-    traits.mixture = with(with(traits.mixture, options), { inner = inner })
+    traits.mixture = with(with(routing, options), { inner = inner })
     traits.activation, traits.layers[#traits.layers].routes = options.activation or "silu", true
   end
   function watch.rmsnorm(_, module, _, eps, options)
