@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import pynvml
-from bench import cases, checkpoint, ours, parts, peers, report
+from bench import cases, checkpoint, generation, ours, parts, peers, report
 from bench.card import Card
 from support.programs import BUILD, ROOT
 
@@ -134,7 +134,8 @@ def measure_all(card, options):
         options.scratch = Path(cleanup.enter_context(scratch)).resolve()
         for name, stack in options.selection:
             if stack == cases.OURS:
-                results.add(stack, [name], ours.measure, cases.CASES[name], card, options)
+                case = cases.CASES[name]
+                results.add(stack, [name], (generation if case.prompt else ours).measure, case, card, options)
         # Only now, because `70b` pins 81 GiB of the host's memory.
         workers = start_workers(options, cleanup, results.note)
         for group in peers.groups(workers):

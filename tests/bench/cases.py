@@ -21,6 +21,7 @@ class Case:
     model: str = "llama-3.1-8b"  # a folder of recipes/bench
     uneven: bool = False  # rows have the lengths in uneven.csv, and `length` is their limit
     shared: int = 0  # leading tokens that all rows have in common, and that are not trained
+    prompt: int = 0  # with any, the case times the decoding of `length` tokens after so many
     # For each peer that takes part: "off", "on" or "offloaded".
     recompute: dict = field(default_factory=dict, compare=False)
 
@@ -28,6 +29,10 @@ class Case:
     def step_tokens(self):
         sides = 2 if self.loss == "orpo" else 1
         return [sides * sum(row_lengths(self, step)) for step in range(WARMUP_STEPS + TIMED_STEPS)]
+
+    @property
+    def recipe(self):
+        return "fast" if self.prompt else self.name
 
     @property
     def stacks(self):
@@ -103,6 +108,7 @@ CASES = {
         Case("batch-10", rows=10, length=1024, limit_gib=12, dropout=0.1),
         Case("streamed", rows=4, length=2048, limit_gib=4),
         Case("70b", rows=4, length=2048, limit_gib=12),
+        *(Case(f"generate-{rows}", rows, length=256, limit_gib=38, prompt=512) for rows in (1, 64, 256)),
     )
 }
 

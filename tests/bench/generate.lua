@@ -14,6 +14,10 @@ local new_tokens, waves = math.tointeger(arguments[4]), math.tointeger(arguments
 local job = jobs.open(recipes.load(arguments[1], { table.unpack(arguments, 6) }))
 local UNTIMED = 3 -- tokens of each answer, which leave the profile out
 
+for _, adapter in ipairs(job.adapters) do
+  adapter.trainable = false
+end
+
 local open, session = forward.open, nil
 function forward.open(...)
   session = open(...)

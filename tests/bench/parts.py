@@ -7,14 +7,14 @@ from bench.cases import CASES, OURS
 
 # Generous estimates for an H100. What is left of ten minutes is for the peers' imports and checkpoints.
 PART_S, OURS_S, PEER_S = 420, 20, 30
-LOADS_SLOWLY_S = {"70b": 100}
+TAKES_LONGER_S = {"70b": 100, "generate-64": 40, "generate-256": 100}
 # Unsloth compiles these models' blocks before its first step, which fills a part.
 COMPILES_SLOWLY = ("qwen3.5", "gemma", "qwen3-30b", "gpt-oss")
 
 
 def seconds_for(case):
     peer_s = PART_S if case.model.startswith(COMPILES_SLOWLY) else PEER_S
-    return LOADS_SLOWLY_S.get(case.name, OURS_S) + peer_s * len(case.recompute)
+    return TAKES_LONGER_S.get(case.name, OURS_S) + peer_s * len(case.recompute)
 
 
 def divide():

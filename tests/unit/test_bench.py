@@ -44,7 +44,9 @@ def test_bad_choices_are_refused(words, stacks, message):
 
 
 def test_every_case_has_a_recipe():
-    assert {path.stem for path in cases.RECIPES.glob("*.lua")} == set(cases.CASES)
+    assert {path.stem for path in cases.RECIPES.glob("*.lua")} == {
+        case.recipe for case in cases.CASES.values()
+    }
 
 
 @pytest.mark.parametrize(
