@@ -6,7 +6,8 @@ local with = require "host.with"
 
 local decode = {}
 
-local PREFILL_TOKENS = { cuda = 4096, cpu = 256 } -- in one pass; a longer prompt takes several
+-- In one pass; a longer prompt takes several.
+local PREFILL_TOKENS, LEAST_PREFILL_TOKENS = { cuda = 4096, cpu = 256 }, 256
 local FOUR_BITS = { nf4 = true, fp4 = true }
 
 ---@class Drawing
@@ -68,16 +69,18 @@ end
 ---@return table[] choices from the fastest to the smallest
 local function shapes_of(job, request, longest, places)
   local place_rows, shapes = math.min(longest + request.max_new_tokens, request.context), {}
-  local prefill_tokens = math.min(places * longest, PREFILL_TOKENS[job.device.backend])
-  repeat
-    local tokens = math.max(places, prefill_tokens)
+  local function add(count, most_tokens)
+    local tokens = math.min(count * longest, most_tokens)
     shapes[#shapes + 1] = {
-      capacity = { tokens = tokens, targets = 1, segments = places, examples = 1 },
-      sampling = { places = places, cache_rows = places * place_rows, prefill_tokens = prefill_tokens },
+      capacity = { tokens = math.max(count, tokens), targets = 1, segments = count, examples = 1 },
+      sampling = { places = count, cache_rows = count * place_rows, prefill_tokens = tokens },
     }
-    local most = places > 1 and places // 2 * longest or prefill_tokens // 4
-    places, prefill_tokens = math.max(1, places // 2), math.min(prefill_tokens, most)
-  until prefill_tokens < math.min(longest, PREFILL_TOKENS.cpu)
+  end
+  add(places, PREFILL_TOKENS[job.device.backend])
+  while places > 0 do
+    add(places, LEAST_PREFILL_TOKENS)
+    places = places // 2
+  end
   return shapes
 end
 

@@ -1,13 +1,12 @@
 """qlc eval and qlc generate on the GPU, against the CPU. QLC_TEST_ON_CPU=1 rehearses on the CPU."""
 
 import os
-import re
 
 import pytest
 from support.pairs import pair_project
-from support.programs import HAS_GPU, qlc
-from support.serving import START, answers, evaluate, generate
-from support.tiny_families import STATEFUL
+from support.programs import HAS_GPU
+from support.serving import START, answers, evaluate, generate, least_memory
+from support.tiny_families import FAMILIES, MIXTURES, STATEFUL
 from support.tiny_model import Project, make_rows
 
 ON_CPU = os.environ.get("QLC_TEST_ON_CPU") == "1"
@@ -24,12 +23,6 @@ def wide(tmp_path):
     """Its heads and rank are those that the tensor-core kernels serve."""
     sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 5, "dtype": "bfloat16"}
     return Project(tmp_path, make_rows(14, shortest=30, longest=450), {"rank": 16, "alpha": 32}, **sizes)
-
-
-def least_memory(project, *arguments):
-    """The cap under which only the smallest program fits: on a GPU, one that streams its weights."""
-    refusal = qlc(*arguments, "--memory", "1MiB", cwd=project.folder, status=3).stderr
-    return "--memory", f"{float(re.search(r'at least ([0-9.]+) MiB', refusal)[1]) + 0.1:.1f}MiB"
 
 
 def agreement(ours, theirs):
@@ -87,3 +80,10 @@ def test_dpo_finds_its_reference(tmp_path):
     line = evaluate(project, *HERE[2:], *FP32, subject="plan.bin")
     assert line["eval_rewards/chosen"] == pytest.approx(logged["eval_rewards/chosen"], abs=1e-4)
     assert abs(logged["eval_rewards/chosen"]) > 1e-2
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES])
+def test_every_family_gives_the_cpus_tokens(tmp_path, family):
+    """tests/oracle compares the CPU's with transformers'."""
+    project = Project(tmp_path, family=family)
+    assert generate(project, *HERE, *FP32, *ROWS) == generate(project, *CPU, *ROWS)

@@ -1,6 +1,7 @@
 """Runs qlc eval, generate and export in a tiny project, and reads what they give."""
 
 import json
+import re
 
 from support.programs import qlc, set_flags
 
@@ -21,6 +22,12 @@ def generate(project, *flags, settings=(), subject="recipe.lua"):
 def export(project, destination, *flags, settings=(), subject="recipe.lua"):
     qlc("export", subject, destination, *flags, *set_flags(settings), cwd=project.folder)
     return project.folder / destination
+
+
+def least_memory(project, *arguments):
+    """The cap under which only the smallest program fits: on a GPU, one that streams its weights."""
+    refusal = qlc(*arguments, "--memory", "1MiB", cwd=project.folder, status=3).stderr
+    return "--memory", f"{float(re.search(r'at least ([0-9.]+) MiB', refusal)[1]) + 0.1:.1f}MiB"
 
 
 def answers(lines):

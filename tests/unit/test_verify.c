@@ -88,11 +88,11 @@ TWINS(only_a_persistent_buffer_outlasts_its_routine, "(all_reduce): buffer 2 was
     APPEND(program, EXTRA, COMPUTE, all_reduce, .x = table, .group = "world");
 }
 
-// As a cache for sampling would, which every tick reads and writes.
+// As a cache for sampling does, which every tick reads and writes.
 TWINS(a_routines_buffer_shares_bytes_with_another_routines_only, "overwritten") {
     View a = small_buffer(program, 0, false), cache = small_buffer(program, 0, false);
     View late = small_buffer(program, broken ? 0 : 1, false);
-    ADD_ROUTINE(program, "sample", TRIGGER_STEP, CALL(BEFORE, SMALL_EXTRA), CALL(LOOP, SMALL_LAST));
+    ADD_ROUTINE(program, "sample", TRIGGER_SAMPLING, CALL(BEFORE, SMALL_EXTRA), CALL(LOOP, SMALL_LAST));
     APPEND(program, FORWARD, COMPUTE, fill, .out = a);
     APPEND(program, EXTRA, COMPUTE, fill, .out = cache);
     APPEND(program, LAST, COMPUTE, scale, .x = cache, .out = cache);

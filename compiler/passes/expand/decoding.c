@@ -88,6 +88,7 @@ static void emit_parts(Graph *graph, const linear_fields *op, const Projection *
     const Linear *linear = graph_linear(graph, op->index);
     int64_t first = parts->first, columns = parts[count - 1].first + parts[count - 1].outputs - first;
     View biases = graph_parameter(graph, linear->projections.items->bias)->value;
+    biases.stride = 0; // the other projections' follow it in its row
     Instruction instruction = {
         .op = OP_decode_linear,
         .decode_linear = {.x = op->x,

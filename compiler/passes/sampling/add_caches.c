@@ -31,22 +31,43 @@ static View add_filled_cache(Pass *pass, const Instruction *attention, View fres
     return cache;
 }
 
-// Takes in the rotation of the queries and keys together, if that comes just before and serves nothing else.
-static void absorb_rope(const Pass *pass, Instruction *attention, decode_attention_fields *op) {
-    Instruction *before = attention - 1;
-    const rope_fields *rope = &before->rope;
-    if (before->op != OP_rope || rope->inverse || rope->head_size != op->head_size ||
-        rope->out.columns != op->q.columns + op->k.columns ||
-        !views_equal(view_columns(rope->out, 0, op->q.columns), op->q) ||
-        !views_equal(view_columns(rope->out, op->q.columns, op->k.columns), op->k))
+// A later layer that shares this one's caches finds the keys there.
+static bool is_served(const Instruction *attention, Use read) {
+    const attention_fields *own = &attention->attention, *other = &read.instruction->attention;
+    return read.view == &own->q || (read.instruction->op == OP_attention && read.view == &other->k &&
+                                    views_equal(other->k, own->k) && views_equal(other->v, own->v));
+}
+
+// The rotation that gives attention this operand, and that nothing else needs; or NULL.
+static Instruction *private_rope(const Pass *pass, const Instruction *attention, View operand) {
+    Instruction *last = NULL;
+    FOR_EACH (write, uses_writes(pass->uses, operand))
+        last = views_overlap(*write->view, operand) ? write->instruction : last;
+    if (!last || last->op != OP_rope || last->rope.inverse ||
+        last->rope.head_size != attention->attention.head_size || operand.offset < last->rope.out.offset ||
+        view_end(operand) > view_end(last->rope.out))
+        return NULL;
+    FOR_EACH (read, uses_reads(pass->uses, operand))
+        if (read->instruction > last && views_overlap(*read->view, last->rope.out) &&
+            !is_served(attention, *read))
+            return NULL;
+    return last;
+}
+
+static View unrotated(const Instruction *rope, View operand) {
+    return view_columns(rope->rope.x, operand.offset - rope->rope.out.offset, operand.columns);
+}
+
+static void absorb_ropes(const Pass *pass, const Instruction *attention, decode_attention_fields *op) {
+    Instruction *of_q = private_rope(pass, attention, op->q),
+                *of_k = op->k.buffer ? private_rope(pass, attention, op->k) : of_q;
+    if (!of_q || !of_k || !views_equal(of_q->rope.table, of_k->rope.table))
         return;
-    FOR_EACH (read, uses_reads(pass->uses, rope->out))
-        if (read->instruction > attention && views_overlap(*read->view, rope->out))
-            return;
-    op->q = view_columns(rope->x, 0, op->q.columns);
-    op->k = view_columns(rope->x, op->q.columns, op->k.columns);
-    op->table = rope->table;
-    graph_remove(before);
+    op->table = of_q->rope.table;
+    op->q = unrotated(of_q, op->q);
+    op->k = op->k.buffer ? unrotated(of_k, op->k) : op->k;
+    graph_remove(of_q);
+    graph_remove(of_k);
 }
 
 static void cache_attention(Cacher *cacher, Instruction *prefill, Instruction *decode) {
@@ -69,8 +90,8 @@ static void cache_attention(Cacher *cacher, Instruction *prefill, Instruction *d
         op.k_cache = add_filled_cache(pass, prefill, reading->k);
         op.v_cache = add_filled_cache(pass, prefill, reading->v);
         LIST_PUSH(cacher->cached, (Cached){reading->k, reading->v, op.k_cache, op.v_cache});
-        absorb_rope(pass, decode, &op);
     }
+    absorb_ropes(pass, decode, &op);
     reading->k = op.k_cache;
     reading->v = op.v_cache;
     graph_follow(pass->graph, decode);
