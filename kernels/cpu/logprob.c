@@ -3,48 +3,20 @@
 #include <math.h>
 
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/span.h"
-
-// softmax(x) = exp(x - largest) / total
-typedef struct {
-    float largest;
-    double total;
-} Softmax;
-
-static const float *read_capped(const logprob_args *args, Span span, float *buffer) {
-    const float *logits = span_read(&args->logits, span, buffer);
-    float cap = (float)args->cap;
-    for (int64_t i = 0; cap > 0 && i < span.count; i++)
-        buffer[i] = cap * tanhf(logits[i] / cap);
-    return cap > 0 ? buffer : logits;
-}
-
-static Softmax softmax_of(const logprob_args *args, int64_t row) {
-    float buffer[SPAN];
-    Softmax softmax = {-INFINITY, 0};
-    for (int64_t column = 0; column < args->logits.columns; column += SPAN) {
-        Span span = span_at(&args->logits, row, column);
-        softmax.largest = span_max(read_capped(args, span, buffer), span.count, softmax.largest);
-    }
-    for (int64_t column = 0; column < args->logits.columns; column += SPAN) {
-        Span span = span_at(&args->logits, row, column);
-        softmax.total += span_exp(read_capped(args, span, buffer), span.count, softmax.largest, 1, buffer);
-    }
-    return softmax;
-}
+#include "kernels/cpu/logits.h"
 
 static void write_slope(const logprob_args *args, int64_t row, Softmax softmax, int64_t token) {
     float logit_buffer[SPAN], slope_buffer[SPAN], cap = (float)args->cap;
     float unit = (float)(1 << args->slope_exponent);
     for (int64_t column = 0; column < args->logits.columns; column += SPAN) {
         Span span = span_at(&args->logits, row, column);
-        const float *logits = read_capped(args, span, logit_buffer);
+        const float *logits = read_capped(&args->logits, args->cap, span, logit_buffer);
         float *slope = span_target(&args->slope, span, slope_buffer);
         span_exp(logits, span.count, softmax.largest, (float)(-unit / softmax.total), slope);
         if (token >= column && token < column + span.count)
             slope[token - column] += unit;
         for (int64_t i = 0; cap > 0 && i < span.count; i++)
-            slope[i] *= (cap - logits[i]) * (cap + logits[i]) / (cap * cap);
+            slope[i] *= cap_slope(cap, logits[i]);
         span_write(&args->slope, span, slope);
     }
 }
@@ -54,7 +26,7 @@ static void describe(const logprob_args *args, int64_t row, Softmax softmax) {
     double sum = 0, weighted = 0;
     for (int64_t column = 0; column < args->logits.columns; column += SPAN) {
         Span span = span_at(&args->logits, row, column);
-        const float *logits = read_capped(args, span, buffer);
+        const float *logits = read_capped(&args->logits, args->cap, span, buffer);
         sum += span_sum(logits, span.count);
         for (int64_t i = 0; i < span.count; i++)
             buffer[i] = logits[i] - softmax.largest;
@@ -71,8 +43,8 @@ void cpu_logprob(const logprob_args *args) {
         int64_t token = *i32_row(&args->tokens, row);
         float logit = 0;
         if (token >= 0 && token < args->logits.columns)
-            logit = *read_capped(args, (Span){row, token, 1}, &logit);
-        Softmax softmax = softmax_of(args, row);
+            logit = *read_capped(&args->logits, args->cap, (Span){row, token, 1}, &logit);
+        Softmax softmax = softmax_of(&args->logits, args->cap, row);
         *f32_row(&args->out, row) = (float)((double)logit - softmax.largest - log(softmax.total));
         if (args->mean.columns)
             describe(args, row, softmax);

@@ -3,72 +3,12 @@
 // The first pass keeps a running maximum and sum of exponentials in each thread, and leaves as much of the
 // row as fits in shared memory, so the second reads little again: 400 us against 470 for 2,048 x 128,256 in
 // bf16 on an H100.
-#include <float.h>
-
-#include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/logits.cuh"
 
 namespace {
 
 constexpr int PACKS_IN_FLIGHT = 4;
 constexpr int STATIC_SHARED_BYTES = 1024; // ample for block_reduce
-
-template <class T> DEVICE float exponential(float x) {
-    if constexpr (std::is_same_v<T, float>)
-        return expf(x);
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * (float)M_LOG2E));
-    return power;
-}
-
-struct Uncapped {
-    DEVICE float operator()(float logit) const {
-        return logit;
-    }
-
-    DEVICE float slope(float) const {
-        return 1;
-    }
-};
-
-struct Capped {
-    float cap, inverse;
-
-    DEVICE float operator()(float logit) const {
-        return cap * tanhf(logit * inverse);
-    }
-
-    DEVICE float slope(float capped) const {
-        return (cap - capped) * (cap + capped) * (inverse * inverse);
-    }
-};
-
-template <class T> struct RunningSoftmax {
-    float largest = -FLT_MAX, total = 0; // total is the sum of exp(logit - largest)
-
-    DEVICE void raise_to(float bound) {
-        total *= exponential<T>(largest - bound);
-        largest = bound;
-    }
-
-    DEVICE void add(const Floats &logits) {
-        float bound = largest;
-        UNROLLED for (int i = 0; i < PACK; i++) bound = fmaxf(bound, logits[i]);
-        raise_to(bound);
-        UNROLLED for (int i = 0; i < PACK; i++) total += exponential<T>(logits[i] - largest);
-    }
-
-    DEVICE void add(const Floats &logits, int64_t columns_left) {
-        if (columns_left >= PACK)
-            add(logits);
-        else
-            add(floats_of([&](int i) { return i < columns_left ? logits[i] : -INFINITY; }));
-    }
-
-    DEVICE void merge_block() {
-        raise_to(block_reduce(largest, Maximum(), -FLT_MAX));
-        total = block_sum(total);
-    }
-};
 
 template <class T, class Cap>
 __global__ void __launch_bounds__(MAX_BLOCK_THREADS)

@@ -13,3 +13,15 @@ const char *check_logprob(const logprob_args *args) {
             "mean and entropy must come together, and they and hit must have out's shape and type");
     return NULL;
 }
+
+const char *check_divergence(const divergence_args *args) {
+    REQUIRE(is_float(args->logits) && args->reference.dtype == args->logits.dtype &&
+                args->reference.rows == args->logits.rows,
+            "logits and reference must have one float type and as many rows");
+    REQUIRE(args->beta >= 0 && args->beta <= 1, "beta must be from 0 to 1");
+    REQUIRE(args->slope_exponent >= 0 && args->slope_exponent <= 15, "slope_exponent must be from 0 to 15");
+    REQUIRE(is_size(args->cap) && is_size(args->reference_cap), "the caps must be finite and not negative");
+    REQUIRE(is(args->out, DTYPE_F32, args->logits.rows, 1), "out must be f32 [logits' rows, 1]");
+    REQUIRE(absent_or_alike(args->slope, args->logits), "slope must have the logits' shape and type");
+    return NULL;
+}

@@ -87,6 +87,17 @@ TEST(logprob_slope) {
     }
 }
 
+TEST(divergence_slope) {
+    Tensor logits = tensor_random(3, 13), slope = tensor_like(logits), out = tensor_random(3, 1);
+    Tensor reference = tensor_random(3, 11), ones = tensor_like(out);
+    cpu_fill(&(fill_args){ones, 1});
+    for (int quarters = 0; quarters <= 4; quarters++) {
+        Arguments args = {.divergence = {logits, reference, out, slope, quarters / 4.0, quarters % 3, 2}};
+        cpu_divergence(&args.divergence);
+        check_gradient(OP_divergence, args, "logits", ones, slope);
+    }
+}
+
 TEST(dropout_matmuls) {
     const Numbers sites = {2, (double[]){3, 4}};
     Tensor x = tensor_random(4, 19), w = tensor_random(6, 19), dy = tensor_random(4, 6);

@@ -469,14 +469,18 @@ BUILDER(rope) {
     return (Case){.args.rope = {x, table, x, shape.depth, option & 1}};
 }
 
-// Logits as spread as a trained model's, one far above the rest, and tokens at and beyond both ends.
+// As spread as a trained model's.
+static void spread(Tensor logits) {
+    logits.rows = logits.stride ? logits.rows : MIN(logits.rows, 1);
+    logits.stride = MAX(logits.stride, logits.columns);
+    cpu_scale(&(scale_args){logits, logits, 3});
+}
+
+// One logit far above the rest, and tokens at and beyond both ends.
 PREPARER(prepare_logprob) {
     const logprob_args *args = &placed->logprob;
     int64_t rows = args->logits.rows, columns = args->logits.columns, edges[] = {columns - 1, columns, 0, -1};
-    Tensor distinct = args->logits;
-    distinct.rows = distinct.stride ? rows : MIN(rows, 1);
-    distinct.stride = MAX(distinct.stride, columns);
-    cpu_scale(&(scale_args){distinct, distinct, 3});
+    spread(args->logits);
     confine(&args->tokens, 0, columns);
     for (int64_t row = 1; row < rows && row <= (int64_t)COUNT_OF(edges); row++)
         *integer_at(&args->tokens, row) = (int32_t)edges[row - 1];
@@ -490,6 +494,35 @@ BUILDER(logprob) {
     return (Case){.args.logprob = {logits, indices(shape), out, option == 1 ? ABSENT : logits, described,
                                    described, hit, option == 2 ? 8 : 0, option == 3 ? 2 : 0},
                   .prepare = prepare_logprob};
+}
+
+// In the last row each side is sure of another token, so that probabilities underflow.
+PREPARER(prepare_divergence) {
+    const divergence_args *args = &placed->divergence;
+    int64_t last = args->logits.rows - 1;
+    spread(args->logits);
+    spread(args->reference);
+    if (last < 2)
+        return;
+    set_float(&args->logits, last, 0, 120);
+    set_float(&args->reference, last, args->reference.columns / 2, 120);
+}
+
+BUILDER(divergence) {
+    static const divergence_args OPTIONS[] = {
+        {.beta = 0, .reference_cap = 8},
+        {.beta = 0.5},
+        {.beta = 1, .cap = 8},
+        {.beta = 0.1, .cap = 8, .reference_cap = 5, .slope_exponent = 2},
+        {.beta = 1}};
+    const int64_t widths[] = {shape.columns + 9, shape.columns, shape.columns, divide_up(shape.columns, 3),
+                              shape.columns};
+    divergence_args args = OPTIONS[option];
+    args.logits = matrix(type, shape);
+    args.reference = shaped(type, shape.rows, widths[option]);
+    args.out = shaped(DTYPE_F32, shape.rows, 1);
+    args.slope = option == 4 ? ABSENT : args.logits;
+    return (Case){.args.divergence = args, .prepare = prepare_divergence};
 }
 
 typedef struct {
@@ -616,6 +649,7 @@ static const Family FAMILIES[OP_COUNT] = {
     [OP_rope_table] = ONLY_F32(rope_table, HEADS, 3),
     [OP_rope] = ANY_FLOAT(rope, HEADS, 4),
     [OP_logprob] = ANY_FLOAT(logprob, LOGITS, 4),
+    [OP_divergence] = ANY_FLOAT(divergence, LOGITS, 5),
     [OP_sum_squares] = ONLY_F32(total, ELEMENTWISE, 1),
     [OP_adamw] = ONLY_F32(adamw, ELEMENTWISE, COUNT_OF(CLIPPINGS)),
     [OP_adamw_8bit] = ONLY_F32(adamw_8bit, WEIGHTS, COUNT_OF(CLIPPINGS)),

@@ -210,8 +210,7 @@ FORMULA(rmsnorm_backward) {
 // ---- The head
 
 static double capped_logit(const logprob_values *v, int64_t row, int64_t column) {
-    double logit = AT(v->logits, row, column);
-    return v->cap > 0 ? v->cap * tanh(logit / v->cap) : logit;
+    return capped(AT(v->logits, row, column), v->cap);
 }
 
 static void describe_logits(const logprob_values *v, int64_t row, double total) {
@@ -239,6 +238,42 @@ FORMULA(logprob) {
                                    ((i == token) - exp(capped_logit(v, row, i)) / total) /
                                    (v->cap > 0 ? pow(cosh(AT(v->logits, row, i) / v->cap), 2) : 1);
     }
+}
+
+// The caller frees it.
+static double *capped_softmax(const double *logits, int64_t count, double cap) {
+    double *chances = allocate(count, sizeof *chances), total = 0;
+    for (int64_t i = 0; i < count; i++)
+        total += chances[i] = exp(capped(logits[i], cap));
+    for (int64_t i = 0; i < count; i++)
+        chances[i] /= total;
+    return chances;
+}
+
+FORMULA(divergence) {
+    int64_t count = MIN(v->logits.columns, v->reference.columns);
+    double *by_q = allocate(count, sizeof *by_q), beta = v->beta; // the derivative in each probability
+    for (int64_t row = 0; row < v->logits.rows; row++) {
+        double *p = capped_softmax(&AT(v->reference, row, 0), count, v->reference_cap);
+        double *q = capped_softmax(&AT(v->logits, row, 0), count, v->cap);
+        for (int64_t i = 0; i < count; i++) {
+            double m = beta * p[i] + (1 - beta) * q[i];
+            v->out.values[row] += beta == 0 ? p[i] * log(p[i] / q[i])
+                                  : beta == 1
+                                      ? q[i] * log(q[i] / p[i])
+                                      : beta * p[i] * log(p[i] / m) + (1 - beta) * q[i] * log(q[i] / m);
+            by_q[i] = beta == 0   ? -p[i] / q[i]
+                      : beta == 1 ? log(q[i] / p[i]) + 1
+                                  : (1 - beta) * log(q[i] / m);
+        }
+        double mean = dot(q, by_q, count);
+        for (int64_t i = 0; v->slope.columns && i < count; i++)
+            AT(v->slope, row, i) = exp2((double)v->slope_exponent) * q[i] * (by_q[i] - mean) /
+                                   (v->cap > 0 ? pow(cosh(AT(v->logits, row, i) / v->cap), 2) : 1);
+        free(p);
+        free(q);
+    }
+    free(by_q);
 }
 
 void formula_apply(Op op, const Values *values) {

@@ -129,6 +129,8 @@ static Tolerance tolerance_of(Op op) {
         return (Tolerance){.noise = 2e-6, .steps = 1, .moved_codes = 1e-3};
     case OP_adamw_8bit: // likewise, which can move a moment across the tie between two levels
         return (Tolerance){.noise = 2e-6, .moved_codes = 1e-3};
+    case OP_divergence: // differences of logarithms of up to 30, where fp32's steps are 2e-6
+        return (Tolerance){.noise = 1e-5, .steps = 1};
     case OP_scatter_rows:
     case OP_add_rows:
     case OP_combine:
