@@ -87,7 +87,7 @@ constructors.recipe = {
     },
     loss = {
       kind = "choice", default = { kind = "sft" },
-      constructors = { "sft", "orpo", "dpo", "simpo", "kto", "reward_model", "classify" },
+      constructors = { "sft", "orpo", "dpo", "simpo", "kto", "reward_model", "classify", "distill" },
       about = "what training minimises",
     },
     data = {
@@ -353,6 +353,27 @@ constructors.classify = {
       count = { kind = "integer", min = 1, max = MAX_LABELS },
       about = "how many classes there are, or their names; one label is regression",
     },
+  },
+}
+
+constructors.distill = {
+  about = "the divergence from a teacher's predictions, over the whole vocabulary",
+  learning_rate = 2e-4,
+  fields = {
+    teacher = {
+      kind = "choice", required = true, constructors = { "model" }, shorthand = "model",
+      about = "a model of any family and size that has the student's tokens",
+    },
+    teacher_quant = {
+      kind = "choice", default = { kind = "nf4" }, constructors = { "nf4", "fp4", "int8" },
+      words = { "none" }, about = "as quant, for the teacher",
+    },
+    beta = {
+      kind = "number", default = 0.5, min = 0, max = 1,
+      about = "0 is KL(teacher, student), 1 the reverse, and the others are Jensen-Shannon's between them",
+    },
+    on = constructors.sft.fields.on,
+    dropout = PAIR_DROPOUT,
   },
 }
 

@@ -23,6 +23,7 @@ static const char USAGE[] =
     "and takes its rank from srun, mpirun or torchrun on many.\n\n"
     "  --output DIR        write here instead of the recipe's output\n"
     "  --model DIR         read the model's weights from here\n"
+    "  --teacher DIR       read a distillation's teacher from here\n"
     "  --tokens FILE       read the prepared tokens from here instead of PLAN.tokens\n"
     "  --adapter NAME=DIR  read a saved adapter from here\n"
     "  --stop-after STEP   save and exit with status 75 after this step\n"
@@ -55,6 +56,9 @@ static bool take_flag(int flag, const char *word, Options *options, Error *error
         return *optarg || FAIL(error, "--output needs a folder");
     case 'm':
         options->locations.model = optarg;
+        return true;
+    case 'd':
+        options->locations.teacher = optarg;
         return true;
     case 't':
         options->locations.tokens = optarg;
@@ -93,6 +97,7 @@ static bool parse_options(int argc, char **argv, Options *options, Error *error)
     static const struct option FLAGS[] = {
         {"output", required_argument, NULL, 'o'},
         {"model", required_argument, NULL, 'm'},
+        {"teacher", required_argument, NULL, 'd'},
         {"tokens", required_argument, NULL, 't'},
         {"adapter", required_argument, NULL, 'a'},
         {"stop-after", required_argument, NULL, 's'},

@@ -67,6 +67,7 @@
 
 ---@class Graph
 ---@field open fun(self: Graph, kind: "layer"|"output"|"head"|"loss")
+---@field model fun(self: Graph, source: string, prefix: string, stored: string)
 ---@field enter fun(self: Graph, module: string)
 ---@field compute fun(self: Graph): string
 ---@field temporary fun(self: Graph, dtype: string, count: string, columns: integer): Value

@@ -65,8 +65,10 @@ local function compile(recipe, path, runs_as)
   local pending = path .. ".tokens.new"
   local _ <close> = make_room_for(pending)
   local manifest, programs = plan(job, path, pending)
-  if (runs_as or recipe.settings.hardware.kind == "local") and not job.model.random then
-    job.model.source:fetch_weights()
+  for _, model in ipairs { job.model, job.model.teacher } do
+    if (runs_as or recipe.settings.hardware.kind == "local") and not model.random then
+      model.source:fetch_weights()
+    end
   end
   untrained.check(job) -- only now may the weights be here
   files.write(path, graphs.encode_plan(manifest, programs))

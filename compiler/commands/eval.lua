@@ -15,7 +15,10 @@ local system = require "native.system"
 
 local TOKENS = { cuda = 8192, cpu = 1024 } -- in a micro-batch, if its examples are no longer
 local HEAD_ROWS, LEAST_HEAD_ROWS, MOST_CHUNKS = { cuda = 1024, cpu = 256 }, 32, 64
-local FLAGS = { { name = "--json", help = "write one line of JSON" } }
+local FLAGS = {
+  { name = "--json", help = "write one line of JSON" },
+  { name = "--teacher", value = "DIR", help = "read a distillation's teacher from here" },
+}
 
 ---@param job Job
 ---@param size SplitSize
@@ -114,7 +117,7 @@ return {
   flags = flags.joined(FLAGS, subjects.FLAGS, forward.FLAGS),
   run = function(options, path)
     local subject = subjects.open(path, options, forward.overrides(options))
-    local job = open_trained(subject)
+    local job = open_trained(subject, nil, true)
     local line = examples.with_file(subject, job, function(tokens_path)
       return evaluate(subject, job, tokens_path)
     end)

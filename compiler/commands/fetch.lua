@@ -7,6 +7,8 @@ local plans = require "plan"
 local recipes = require "recipe"
 local system = require "native.system"
 
+local KEYS = { "model", "loss.teacher" }
+
 ---@param recipe Recipe
 local function fetch_data(recipe)
   for _, source in ipairs(mixing.sources(recipe)) do
@@ -17,30 +19,40 @@ local function fetch_data(recipe)
   end
 end
 
+---@param model { id: string?, revision: string?, weights: string? }
+---@param index integer in KEYS
+---@param place string
+local function fetch_model(model, index, place)
+  if not model.id then
+    local noun = KEYS[index]:match "%a+$"
+    return system.print(("The %s is a folder, so there is nothing to fetch.\n"):format(noun))
+  end
+  local source = hub.locate(model, place)
+  source:file "tokenizer.json"
+  source:file "chat_template.jinja"
+  if model.weights ~= "random" then
+    source:fetch_weights()
+  end
+  system.print(("%s is in %s\n"):format(model.id, source.folder))
+end
+
 ---@type Command
 return {
   summary = "download a job's model and data set into the Hugging Face cache",
   operands = { "RECIPE_OR_PLAN" },
   flags = {},
   run = function(options, path)
-    local model, place
     if plans.is_plan(path, options.set) then
-      local planned = graphs.read_plan(path).model
-      model, place = { id = planned.id, revision = planned.commit, weights = planned.weights }, path
-    else
-      local recipe = recipes.load(path, options.set)
-      model, place = recipe.settings.model, recipe.where "model"
-      fetch_data(recipe)
+      local manifest = graphs.read_plan(path)
+      for index, planned in ipairs { manifest.model, manifest.teacher } do
+        fetch_model({ id = planned.id, revision = planned.commit, weights = planned.weights }, index, path)
+      end
+      return
     end
-    if not model.id then
-      return system.print "The model is a folder, so there is nothing to fetch.\n"
+    local recipe = recipes.load(path, options.set)
+    fetch_data(recipe)
+    for index, model in ipairs { recipe.settings.model, recipe.settings.loss.teacher } do
+      fetch_model(model, index, recipe.where(KEYS[index]))
     end
-    local source = hub.locate(model, place)
-    source:file "tokenizer.json"
-    source:file "chat_template.jinja"
-    if model.weights ~= "random" then
-      source:fetch_weights()
-    end
-    system.print(("%s is in %s\n"):format(model.id, source.folder))
   end,
 }

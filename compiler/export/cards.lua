@@ -21,7 +21,7 @@ local UNLISTED = {
 local function listing(values)
   local lines = {}
   for _, key in ipairs(json.keys(values)) do
-    local is_listed = not UNLISTED[key] and not key:find "^model%.config%."
+    local is_listed = not UNLISTED[key] and not (key:find "^model%.config%." or key:find "teacher%.config%.")
     lines[#lines + 1] = is_listed and ("    %s = %s\n"):format(key, json.encode(values[key])) or nil
   end
   return table.concat(lines)
@@ -75,7 +75,7 @@ function cards.attach(job, plan)
   local manifest, training, loading = plan.manifest, training_section(plan), instructions(job, plan.manifest)
   local function add(name, texts)
     texts["README.md"] = front_matter("peft", job.model, "adapter") .. ("# %s\n\n"):format(name)
-      .. (manifest.model.weights == "random" and RANDOM_NOTICE .. "\n" or "")
+      .. ((manifest.model.weights or (manifest.teacher or {}).weights) and RANDOM_NOTICE .. "\n" or "")
       .. "A LoRA adapter made by qlc.\n\n" .. loading(name) .. training
   end
   for name, texts in pairs(manifest.adapter_files) do

@@ -36,6 +36,7 @@ local ACTIVATIONS = { silu = 0, gelu_tanh = 1, sigmoid = 2 }
 ---@field layer_count integer
 ---@field max_length? integer
 ---@field long_above? integer the length beyond which an example's positions rotate otherwise
+---@field teaches? boolean its model is never trained, and so has no dropout and no metrics
 ---@field recurs? boolean some layers carry a state along the tokens
 ---@field renames Rename[]
 ---@field names table<string, boolean> of the tensors so far
@@ -332,7 +333,7 @@ end
 ---@param rate? number
 ---@return Value
 function Builder:dropout(module, x, rate)
-  if (rate or 0) == 0 then
+  if (rate or 0) == 0 or self.teaches then
     return x
   end
   self:within(module)

@@ -90,8 +90,10 @@ function Builder:route(logits, chosen, options)
     sources = graph:temporary("i32", routed, 2), places = graph:temporary("i32", "tokens", chosen),
   }
   graph:emit("choose_experts", sort)
-  local ones = self:emit("fill", { value = 1 }, sort.sources, { dtype = "f32", columns = 1 })
-  self:output("busiest_expert", sort.busiest, self:sum(ones))
+  if not self.teaches then
+    local ones = self:emit("fill", { value = 1 }, sort.sources, { dtype = "f32", columns = 1 })
+    self:output("busiest_expert", sort.busiest, self:sum(ones))
+  end
   if self.router_loss > 0 then
     self:add_to_balance(logits, sort.choices)
   end

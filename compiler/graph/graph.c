@@ -18,7 +18,7 @@ void free_each(void *const *pointers, size_t count) {
 
 void graph_init(Graph *graph, const int64_t capacity[PACKING_COUNTS], Dtype compute, Dtype stored,
                 uint64_t seed) {
-    *graph = (Graph){.compute = compute, .stored = stored, .seed = seed, .head = -1};
+    *graph = (Graph){.compute = compute, .checkpoint = {"model", "", stored}, .seed = seed, .head = -1};
     memcpy(graph->program.capacity, capacity, sizeof graph->program.capacity);
     for (int block = 0; block < BLOCK_COUNT; block++)
         LIST_PUSH(graph->program.blocks, BLOCK_NAMES[block]);
@@ -75,15 +75,17 @@ void graph_free(Graph *graph) {
 }
 
 void graph_open_region(Graph *graph, RegionKind kind) {
-    int32_t layer = NO_LAYER;
-    if (kind == REGION_LAYER)
-        layer = graph->regions.items[graph->regions.count - 1].layer + 1;
+    int32_t layers = 0;
+    FOR_EACH (region, graph->regions)
+        layers += region->kind == REGION_LAYER;
     graph->site.region = (int32_t)graph->regions.count;
-    LIST_PUSH(graph->regions, (Region){.kind = kind, .layer = layer});
+    graph->site.after = AT_END;
+    LIST_PUSH(graph->regions, (Region){.kind = kind, .layer = kind == REGION_LAYER ? layers : NO_LAYER});
 }
 
 int32_t graph_add_parameter(Graph *graph, Parameter parameter) {
     parameter.region = graph->site.region;
+    parameter.checkpoint = graph->checkpoint;
     if (!parameter.exact.rows)
         parameter.exact = shape_fixed(parameter.value.rows, parameter.value.columns);
     LIST_PUSH(graph->parameters, parameter);

@@ -67,8 +67,8 @@ typedef struct {
     int32_t embeddings; // the parameter that holds the tokens' embeddings
     int32_t head;       // the linear layer that gives the logits, or -1
 
-    Dtype compute; // of activations, and of weights as matmuls read them
-    Dtype stored;  // of weights on their way to being quantized
+    Dtype compute;         // of activations, and of weights as matmuls read them
+    Checkpoint checkpoint; // of the model being built, and in the end of the one that is trained
     uint64_t seed;
     bool forward_only;
     View loss;            // absent in all but a pipeline's last stage

@@ -66,6 +66,14 @@ function Builder:log_softmax(logits, picks, described, cap)
   return self:emit("logprob", fields, picks, { dtype = "f32" }), traits
 end
 
+---@private
+---@param hidden Value
+---@return Value rows the one that predicts each target
+function Builder:at_targets(hidden)
+  local gather = { table = hidden, indices = self.graph:feed "target_rows", ascending = 1 }
+  return self:emit("gather_rows", gather, hidden, { count = "targets" })
+end
+
 ---Each target's log-probability under the head.
 ---@param hidden Value
 ---@param head Value
@@ -74,14 +82,34 @@ end
 ---@return LogitTraits traits only `hit` unless `described`, which reads the logits twice more
 function Builder:logprobs(hidden, head, described)
   self:within(head.path or "lm_head")
-  local rows = self.graph:feed "target_rows"
-  local gather = { table = hidden, indices = rows, ascending = 1 }
-  local sources = self:emit("gather_rows", gather, hidden, { count = "targets" })
-  local logits = self:project(sources, head)
+  local logits = self:project(self:at_targets(hidden), head)
   local logprobs, traits = self:log_softmax(logits, self.graph:feed "target_tokens", described, head.cap)
   self:within ""
   self.graph:open "loss"
   return logprobs, traits
+end
+
+---At each target, the divergence of a model's prediction from its teacher's. The heads share a region, and
+---so run in the same chunks.
+---@param student Predictor
+---@param teacher Predictor
+---@param beta number as the op takes it
+---@return Value
+function Builder:divergence(student, teacher, beta)
+  self:within(teacher.head.path)
+  local taught = self:at_targets(teacher.hidden)
+  taught = teacher.head.scale and self:scale(taught, teacher.head.scale) or taught
+  self:within "lm_head"
+  local rows = self:at_targets(student.hidden)
+  local fields = { beta = beta, cap = student.head.cap, reference_cap = teacher.head.cap }
+  fields.logits = self:project(rows, student.head)
+  self:within(teacher.head.path)
+  fields.reference = self.graph:linear(taught, teacher.head, teacher.head.bias)
+  self:within "lm_head"
+  local divergence = self:emit("divergence", fields, rows, { dtype = "f32", columns = 1 })
+  self:within ""
+  self.graph:open "loss"
+  return divergence
 end
 
 ---A score head's outputs at each example's last token in a group. The head is so narrow that it can run on

@@ -119,6 +119,21 @@ static int open_region(lua_State *lua) {
     return 0;
 }
 
+// graph:model(source, prefix, stored_dtype): what follows is another model, as a Checkpoint describes it. Its
+// layers come after those so far, but it starts in the one input region.
+static int begin_model(lua_State *lua) {
+    Graph *graph = graph_check(lua, 1);
+    graph->checkpoint =
+        (Checkpoint){program_text(&graph->program, "%s", luaL_checkstring(lua, 2)),
+                     program_text(&graph->program, "%s", luaL_checkstring(lua, 3)), check_dtype(lua, 4)};
+    graph->site = (Site){BLOCK_FORWARD, STEP_REGION + 1, "", AT_START};
+    return 0;
+}
+
+static const char *check_name(lua_State *lua, Graph *graph, int index) {
+    return program_text(&graph->program, "%s%s", graph->checkpoint.prefix, luaL_checkstring(lua, index));
+}
+
 // graph:compute(): the type of the arithmetic.
 static int compute_type(lua_State *lua) {
     lua_pushstring(lua, DTYPE_NAMES[graph_check(lua, 1)->compute]);
@@ -128,7 +143,7 @@ static int compute_type(lua_State *lua) {
 // graph:enter(module)
 static int enter(lua_State *lua) {
     Graph *graph = graph_check(lua, 1);
-    graph->site.module = program_text(&graph->program, "%s", luaL_checkstring(lua, 2));
+    graph->site.module = check_name(lua, graph, 2);
     return 0;
 }
 
@@ -172,7 +187,7 @@ static int feed(lua_State *lua) {
 static int parameter(lua_State *lua) {
     static const char *const ORIGINS[] = {"files", "transposed", "normal", "constant", "new", NULL};
     Graph *graph = graph_check(lua, 1);
-    Parameter fresh = {.name = program_text(&graph->program, "%s", luaL_checkstring(lua, 2)),
+    Parameter fresh = {.name = check_name(lua, graph, 2),
                        .module = graph->site.module,
                        .role = luaL_checkoption(lua, 3, NULL, PARAMETER_ROLE_NAMES),
                        .origin = luaL_checkoption(lua, 6, NULL, ORIGINS),
@@ -231,8 +246,8 @@ static int emit_checked(lua_State *lua, Graph *graph, Instruction instruction) {
     return 0;
 }
 
-// graph:linear(x, weight, [bias, offsets]): x weight^T + bias. The one in the head's region gives the logits.
-// A stack needs the offsets.
+// graph:linear(x, weight, [bias, offsets]): x weight^T + bias. The first in the head's region gives the
+// logits. A stack needs the offsets.
 static int linear(lua_State *lua) {
     Graph *graph = graph_check(lua, 1);
     View x = check_value(lua, graph, 2);
@@ -248,7 +263,7 @@ static int linear(lua_State *lua) {
                         .out = graph_temporary_like(graph, shape_with_columns(x, projection.outputs)),
                         .offsets = experts ? check_value(lua, graph, 5) : (View){0},
                         .index = graph_add_linear(graph, projection)};
-    if (graph->regions.items[graph->site.region].kind == REGION_HEAD)
+    if (graph->regions.items[graph->site.region].kind == REGION_HEAD && graph->head < 0)
         graph->head = (int32_t)op.index;
     emit_checked(lua, graph, (Instruction){.op = OP_linear, .linear = op});
     return push_value(lua, graph, op.out);
@@ -380,13 +395,16 @@ static int release(lua_State *lua) {
 
 int native_open_graph(lua_State *lua) {
     static const luaL_Reg methods[] = {
-        {"enter", enter},       {"temporary", temporary}, {"count", declare_count},
-        {"feed", feed},         {"parameter", parameter}, {"embeddings", embeddings},
-        {"linear", linear},     {"open", open_region},    {"compute", compute_type},
-        {"emit", emit},         {"output", output},       {"reference", reference},
-        {"step_sum", step_sum}, {"release", release},     {"__gc", release},
-        {"seed_for", seed_for}, {"discard", discard},     {"stored_in", stored_in},
-        {NULL, NULL},
+        {"enter", enter},          {"temporary", temporary},
+        {"count", declare_count},  {"feed", feed},
+        {"parameter", parameter},  {"embeddings", embeddings},
+        {"linear", linear},        {"open", open_region},
+        {"compute", compute_type}, {"emit", emit},
+        {"output", output},        {"reference", reference},
+        {"step_sum", step_sum},    {"release", release},
+        {"__gc", release},         {"seed_for", seed_for},
+        {"discard", discard},      {"stored_in", stored_in},
+        {"model", begin_model},    {NULL, NULL},
     };
     static const luaL_Reg functions[] = {{"new", new_graph},
                                          {"encode_plan", plan_encode_for_lua},

@@ -56,7 +56,7 @@ end
 ---@param options AttentionOptions
 ---@return Value
 function Builder:attention(q, k, v, options)
-  local drops = (options.dropout or 0) > 0 or nil
+  local drops = (options.dropout or 0) > 0 and not self.teaches or nil
   local segments = self.graph:feed "segments"
   local lse = self.graph:temporary("f32", q.count, q.columns // options.head_size)
   local attended = self:emit("attention", {
@@ -66,7 +66,7 @@ function Builder:attention(q, k, v, options)
     window = options.window,
     cap = options.cap,
     keys = drops and self.graph:feed "dropout_keys",
-    rate = options.dropout,
+    rate = drops and options.dropout,
     site = drops and self.graph:seed_for(("layer %s/attention"):format(self.layer)),
   }, q)
   return options.sinks and self:emit("add_sinks", {

@@ -64,10 +64,18 @@ typedef struct {
     int32_t count;
 } Pieces;
 
+// One of the models in a graph.
+typedef struct {
+    const char *source; // of its loads
+    const char *prefix; // that its modules' and parameters' names have in the graph, but not in its files
+    Dtype stored;       // of weights on their way to being quantized
+} Checkpoint;
+
 typedef struct {
     const char *name, *module;
     ParameterRole role;
     int32_t region; // that declared it
+    Checkpoint checkpoint;
     Origin origin;
     double number;
     View value;      // persistent, and perhaps padded with zeros; only a shape if `storage` has codes

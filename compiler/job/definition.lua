@@ -1,6 +1,6 @@
 -- The settings that make an adapter one recipe's and not another's, by the keys that --set takes. A run
 -- stamps them on its outputs. They need no data and no saved adapter, and leave out the evaluation rows, the
--- hardware and the length. The weights are known by their values, so the model's name is left out too.
+-- hardware and the length. The weights are known by their values, so models' names are left out too.
 local chats = require "text.chat"
 local fingerprints = require "job.fingerprints"
 local flat = require "host.flat"
@@ -91,7 +91,8 @@ end
 ---@return table<string, any>
 function definition.of(recipe, model)
   local settings, values = recipe.settings, {}
-  local train = settings.train
+  local train, teacher = settings.train, settings.loss.teacher
+  local loss = with(settings.loss, { teacher = teacher and teacher.weights or false })
   local nested = {
     model = {
       config = with(model.config.effective, { dtype = false }), weights = settings.model.weights,
@@ -99,7 +100,7 @@ function definition.of(recipe, model)
     },
     quant = model.quantized and "stored" or settings.quant,
     adapters = adapters_of(recipe, model),
-    loss = fingerprints.canonical({ loss = settings.loss }).loss,
+    loss = fingerprints.canonical({ loss = loss }).loss,
     data = source_of(settings.data),
     train = with(
       fingerprints.canonical { optimizer = train.optimizer, schedule = train.schedule },

@@ -41,20 +41,28 @@ function fingerprints.canonical(value)
   return canonical(value, LEFT_OUT)
 end
 
+---@param model Model
+---@param settings table its own
+---@return table
+local function identity_of(model, settings)
+  return { config = model.config.effective, commit = model.source.commit, weights = settings.weights }
+end
+
 ---Takes what settings resolve to wherever they have several spellings. The tokens stand for the data's
 ---settings, the chat template and the loss's `on`.
 ---@param job Job
 ---@return table
 local function learning_of(job)
   local settings, model, training = job.recipe.settings, job.model, training_of(job)
-  local train = settings.train
+  local train, teacher = settings.train, model.teacher
   return {
-    model = {
-      config = model.config.effective, commit = model.source.commit, weights = settings.model.weights,
-    },
+    model = identity_of(model, settings.model),
     quant = model.quantized or settings.quant,
     adapters = job.adapters,
-    loss = with(settings.loss, { on = false }),
+    loss = with(settings.loss, {
+      on = false, teacher = teacher and identity_of(teacher, settings.loss.teacher),
+      teacher_quant = teacher and teacher.quantized,
+    }),
     tokens = job.data.hash,
     batch = { examples = train.global_batch, steps = training.steps, shuffle = training.shuffle },
     optimizer = with(train.optimizer, { clip = train.clip }),

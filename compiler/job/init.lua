@@ -11,10 +11,10 @@ local models = require "models"
 local optimizer_groups = require "job.optimizer_groups"
 local preference_pairs = require "data.pairs"
 local problem = require "host.problem"
-local quantization = require "models.quantization"
 local replacements = require "adapters.replacements"
 local results = require "job.results"
 local summaries = require "data.summary"
+local teachers = require "job.teachers"
 
 local jobs = {}
 
@@ -64,10 +64,13 @@ end
 
 ---Opens all but the data, which `prepare_data` or `estimate_data` adds.
 ---@param recipe Recipe
----@param model? Model the recipe's, if it is open already
+---@param model? Model the recipe's, if it is open already, with its teacher if that is needed
 ---@return Job
 function jobs.open(recipe, model)
   local job = open_learning(recipe, model, {})
+  if not model then
+    teachers.open(job)
+  end
   job.device = hardware.resolve(recipe, job.model.parameters)
   return job
 end
@@ -79,8 +82,10 @@ local function identify_results(job, add_data)
   for _, adapter in ipairs(job.adapters) do
     local earlier = job.earlier[adapter.name]
     if earlier then
+      local place = job.recipe.where("adapters." .. adapter.name .. ".from")
       earlier.device = job.device
-      problem.at(job.recipe.where("adapters." .. adapter.name .. ".from"), add_data, earlier)
+      problem.at(place, teachers.open, earlier)
+      problem.at(place, add_data, earlier)
       adapter.hash = fingerprints.learning(earlier)
     end
   end
@@ -90,8 +95,11 @@ end
 ---@param tokens_path? string
 local function read_data(job, tokens_path)
   local model = job.model
-  job.data = data.prepare(job.recipe, model.source, model:text_settings(), tokens_path)
-  model:check_lengths(job.recipe, job.data)
+  local config = model:text_settings()
+  config.vocab_size = math.min(config.vocab_size, (model.teacher or model).vocabulary)
+  job.data = data.prepare(job.recipe, model.source, config, tokens_path)
+  model:check_lengths(job.recipe, job.data, "model")
+  teachers.check_lengths(job)
   job.data_is_assumed = false
 end
 
@@ -151,7 +159,7 @@ function jobs.learning(job)
   local settings = job.recipe.settings
   local optimizer = settings.train.optimizer
   return {
-    quantized = quantization.resolve(job.model, settings.quant), adapters = job.adapters,
+    quantized = teachers.with_quantized(job), adapters = job.adapters,
     vocabulary = job.tables.size,
     beta1 = optimizer.betas[1], beta2 = optimizer.betas[2], eps = optimizer.eps,
     groups = optimizer_groups(optimizer), clip = settings.train.clip, evaluate = job.data.eval.examples > 0,

@@ -16,9 +16,12 @@ local losses = {}
 ---@field of_pair? number[] its value for each answer of a pair, which then needs no such column
 ---@field names? string[] of its values, from 0
 
----@class LossInputs
----@field hidden Value the model's last state, with a row for each token
+---@class Predictor
+---@field hidden Value a model's last state, with a row for each token
 ---@field head Value
+
+---@class LossInputs: Predictor
+---@field teacher? Predictor if its settings name one
 ---@field fields table<string, Value>
 
 ---@class LossSampling answers that each step draws before it trains

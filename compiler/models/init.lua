@@ -12,7 +12,7 @@ local tensor_names = require "models.tensor_names"
 local unread = require "models.unread"
 local with = require "host.with"
 
-local models = {}
+local models = { TEACHER_PREFIX = "teacher/" } -- of its modules' names in a graph
 
 local DTYPES = { bfloat16 = "bf16", float16 = "f16", float32 = "f32" }
 
@@ -45,20 +45,20 @@ local DTYPES = { bfloat16 = "bf16", float16 = "f16", float32 = "f32" }
 ---@field family Family
 ---@field private stored_names? table<string, true>
 ---@field mixture? boolean it has routed experts
+---@field teacher? Model the loss's, once job/teachers.lua has opened it
 local Model = {}
 Model.__index = Model
 
 ---@param g Builder
----@param hidden Value
----@param head Value
+---@param inputs { hidden: Value, head: Value, teacher: Predictor? }
 ---@param settings { kind: string }
-local function add_loss(g, hidden, head, settings)
+local function add_loss(g, inputs, settings)
   local loss, fields = losses.find(settings), {}
   g:within ""
   for _, field in ipairs(loss.fields or {}) do
     fields[field.name] = g:field(field)
   end
-  loss.build(g, { hidden = hidden, head = head, fields = fields }, settings)
+  loss.build(g, with(inputs, { fields = fields }), settings)
 end
 
 ---@param config Config
@@ -69,6 +69,15 @@ local function scoring_of(config, labels)
   local stored = json.encode(config:get "architectures" or {}):find "ForSequenceClassification" ~= nil
     and #labels == (config:get "num_labels" or names > 0 and names or 2)
   return { labels = labels, stored = stored }
+end
+
+---As in transformers, weights are quantized from the config's type; fp32 training keeps whatever is stored.
+---@param compute string
+---@return string
+function Model:stored_type(compute)
+  local declared = DTYPES[self.config:get "dtype" or self.config:get "torch_dtype" or ""]
+  self.config:record("dtype", declared or "f32", "f32")
+  return compute ~= "f32" and declared or "f32"
 end
 
 ---@param graph Graph
@@ -85,17 +94,30 @@ function Model:builder(graph)
   return g
 end
 
+---Its layers run first, while none of the student's activations are saved.
+---@param teacher Model
+---@param graph Graph
+---@return Predictor
+local function add_teacher(teacher, graph)
+  graph:model("teacher", models.TEACHER_PREFIX, teacher:stored_type(graph:compute()))
+  local g = teacher:builder(graph)
+  g.teaches = true
+  local hidden, head = teacher.family(g, teacher.config)
+  return { hidden = hidden, head = with(head, { path = models.TEACHER_PREFIX .. "lm_head" }) }
+end
+
 ---@param capacity Counts
 ---@param compute string the type of the arithmetic
 ---@param seed integer
----@param loss? { kind: string, router_loss?: number }
+---@param loss? { kind: string, router_loss?: number, teacher?: table }
 ---@return Graph
 ---@return Builder
 function Model:build(capacity, compute, seed, loss)
-  -- As in transformers, weights are quantized from the config's type; fp32 training keeps whatever is stored.
-  local declared = DTYPES[self.config:get "dtype" or self.config:get "torch_dtype" or ""]
-  self.config:record("dtype", declared or "f32", "f32")
-  local graph = graphs.new(capacity, compute, compute ~= "f32" and declared or "f32", seed)
+  local graph, teacher = graphs.new(capacity, compute, self:stored_type(compute), seed), nil
+  if loss and loss.teacher then
+    teacher = add_teacher(assert(self.teacher), graph)
+    graph:model("model", "", self:stored_type(compute))
+  end
   local g = self:builder(graph)
   g.router_loss = loss and loss.router_loss or 0
   local hidden, head = self.family(g, self.config)
@@ -106,9 +128,14 @@ function Model:build(capacity, compute, seed, loss)
     head = g:score_head(head, #self.scoring.labels, std)
   end
   if loss then
-    add_loss(g, hidden, head, loss)
+    add_loss(g, { hidden = hidden, head = head, teacher = teacher }, loss)
   end
   return graph, g
+end
+
+---@return integer layers of a step, in which a teacher's come first
+function Model:planned_layers()
+  return self.layer_count + (self.teacher and self.teacher.layer_count or 0)
 end
 
 ---@return table values config.json's, with a vocab_size even where that is nested or left to its default
@@ -119,11 +146,13 @@ end
 ---Learned positions end somewhere, and a lookup past their end would silently give zeros.
 ---@param recipe Recipe
 ---@param data Summary
-function Model:check_lengths(recipe, data)
+---@param noun string what messages call it
+function Model:check_lengths(recipe, data, noun)
   if self.max_length and data.longest > self.max_length then
     local key = recipe.settings.data.kind == "synthetic" and "length" or "max_length"
-    local format = "an example has %d tokens, but the model has only %d positions; set %s = %d"
-    problem.raise(recipe.where("data." .. key), format, data.longest, self.max_length, key, self.max_length)
+    local format = "an example has %d tokens, but the %s has only %d positions; set %s = %d"
+    local place = recipe.where("data." .. key)
+    problem.raise(place, format, data.longest, noun, self.max_length, key, self.max_length)
   end
 end
 

@@ -149,6 +149,9 @@ enum { GRADIENT_BUCKETS = 8 };
 // By buffer, whether it depends on a trained parameter in the forward block. The caller frees the table.
 bool *find_dependents(const Graph *graph);
 
+// The gradient in its logits that a head's op has been asked to write, or NULL.
+View *slope_of(Instruction *instruction);
+
 // Whether it could run on some of the rows alone, or has none that follow a count.
 bool works_by_rows(const Instruction *instruction);
 

@@ -142,6 +142,20 @@ local function layout_of(chosen)
   return layouts.for_manifest(chosen.layout, used)
 end
 
+---@param model Model
+---@param settings table its own, with paths as the plan has them
+---@return table
+local function model_entry(model, settings)
+  return {
+    id = settings.id, commit = model.source.commit, folder = settings.folder, weights = settings.weights,
+    config = model.config.values, effective_config = model.config.effective,
+    stored_as = model.quantized and model.quantized[1].kind,
+    renames = model.renames[1] and model.renames, tie = model.tie,
+    family_text = model.file and model.file.text,
+    known_tensors = unread.known_tensors(model), checked_tensors = unread.checked_tensors(model),
+  }
+end
+
 ---What `qlc explain --json` prints.
 ---@param job Job
 ---@param chosen Arrangement
@@ -156,7 +170,10 @@ local function summary_of(job, chosen, training)
   local whole_s = chosen.start_s + reference_s + training.steps * chosen.step_s
   return {
     fits = chosen.fits,
-    parameters = { total = job.model.parameters, trainable = job.trainable_parameters },
+    parameters = {
+      total = job.model.parameters, trainable = job.trainable_parameters,
+      teacher = job.model.teacher and job.model.teacher.parameters,
+    },
     undropped_experts = fused.skips_dropout(job.adapters) or nil,
     weights = job.recipe.settings.model.weights,
     data = {
@@ -197,15 +214,8 @@ function manifests.build(job, chosen, plan_folder)
       folder = files.relative(files.folder(job.recipe.file), plan_folder),
       default_output = not job.recipe.given "output",
     },
-    model = {
-      id = recipe.model.id, commit = job.model.source.commit, folder = recipe.model.folder,
-      weights = recipe.model.weights, config = job.model.config.values,
-      effective_config = job.model.config.effective,
-      stored_as = job.model.quantized and job.model.quantized[1].kind,
-      renames = job.model.renames[1] and job.model.renames, tie = job.model.tie,
-      family_text = job.model.file and job.model.file.text,
-      known_tensors = unread.known_tensors(job.model), checked_tensors = unread.checked_tensors(job.model),
-    },
+    model = model_entry(job.model, recipe.model),
+    teacher = job.model.teacher and model_entry(job.model.teacher, recipe.loss.teacher),
     tokens = { hash = job.data.hash },
     adapters = job.adapters,
     saved_adapters = folders.saved(job, write_path),

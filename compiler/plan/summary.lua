@@ -188,12 +188,28 @@ local function stack_row(manifest)
   return { "stack", table.concat(names, " + "), remark }
 end
 
+---@param model table as a manifest has it
+---@param quant { kind: string }
+---@return string
+local function storage_of(model, quant)
+  return model.stored_as and "the checkpoint's own " .. model.stored_as
+    or quant.kind == "none" and "unquantized" or quant.kind
+end
+
+---@param manifest table
+---@return ReportRow
+local function teacher_row(manifest)
+  local teacher, size = manifest.teacher, counted(manifest.summary.parameters.teacher, "parameter")
+  local storage = storage_of(teacher, manifest.recipe.loss.teacher_quant)
+  return { "teacher", ("%s, %s, %s"):format(teacher.id or teacher.folder, size, storage),
+    teacher.weights and "random weights" or nil }
+end
+
 ---@param manifest table
 ---@return ReportRow[]
 local function job_rows(manifest)
   local summary, recipe = manifest.summary, manifest.recipe
-  local quant = manifest.model.stored_as and "the checkpoint's own " .. manifest.model.stored_as
-    or recipe.quant.kind == "none" and "unquantized" or recipe.quant.kind
+  local quant = storage_of(manifest.model, recipe.quant)
   local on_cpu, least = manifest.device.backend == "cpu", summary.least
   local host_size = report.size(least.host_bytes)
   local slower = least.total_bytes < report.fullest(summary).total_bytes
@@ -218,6 +234,9 @@ local function job_rows(manifest)
       slower and "more slowly" .. (on_cpu and "" or (", with %s of host memory"):format(host_size)) or nil,
     },
   }
+  if manifest.teacher then
+    table.insert(rows, 3, teacher_row(manifest))
+  end
   if manifest.stack then
     table.insert(rows, 3, stack_row(manifest))
   end

@@ -125,8 +125,14 @@ end
 
 ---@type Remedy
 local function quantize(job)
-  local quant = job.recipe.settings.quant
-  return not job.model.quantized and not quant.double_quant and { { "quant=nf4{}" } } or {}
+  local settings, teacher, tries = job.recipe.settings, job.model.teacher, {}
+  if teacher and not teacher.quantized and not settings.loss.teacher_quant.double_quant then
+    tries[1] = { "loss.teacher_quant=nf4{}" }
+  end
+  if not job.model.quantized and not settings.quant.double_quant then
+    tries[#tries + 1] = { "quant=nf4{}", tries[1] and tries[1][1] }
+  end
+  return tries
 end
 
 ---@type Remedy

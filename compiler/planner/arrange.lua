@@ -46,9 +46,12 @@ local HOST_LIMIT_GROWTH = 1.5
 ---@return number seconds
 local function start_s(job, planned)
   local device, model, longest_s = job.device, job.model, 0
-  local stored_bytes = model.random and 0 or quantization.stored_bytes(model)
+  local stored_bytes = 0
+  for _, each in ipairs { model, model.teacher } do
+    stored_bytes = stored_bytes + (each.random and 0 or quantization.stored_bytes(each))
+  end
   for _, stage in ipairs(planned) do
-    local load_s = stored_bytes * #stage.levels.first / model.layer_count / device.load_bytes_per_s
+    local load_s = stored_bytes * #stage.levels.first / model:planned_layers() / device.load_bytes_per_s
     longest_s = math.max(longest_s, stage.arenas.pinned / device.pin_bytes_per_s + load_s)
   end
   return device.open_s + longest_s
@@ -77,7 +80,7 @@ local function assemble(job, layout, cuts, planned, derived)
     step_tokens = shape.step_tokens, total_bytes = total_bytes, host_bytes = host_bytes,
     dumps = table.concat(dumps), derived = derived, start_s = start_s(job, planned),
     reference_s = stages.step_s(references, shape.micro_batches),
-    digest = digests.of(layout, planned, step_s),
+    digest = digests.of(job, layout, planned, step_s),
   }
 end
 
@@ -299,7 +302,7 @@ local function fastest_for(job, terms)
   local allowed = layouts.allowed(job)
   local contest = with(terms, { job = job, allowed = allowed, options = {} })
   if #allowed == 1 and allowed[1].pipeline == 1 then
-    return plan(contest, { layout = allowed[1], cuts = { 0, job.model.layer_count } })
+    return plan(contest, { layout = allowed[1], cuts = { 0, job.model:planned_layers() } })
   end
   for _, layout in ipairs(allowed) do
     add_options(contest, layout, #allowed > 1 and layout.context * layout.expert > 1)

@@ -6,7 +6,7 @@ local digests = {}
 
 ---@param layers integer[] ascending, from 0
 ---@return string such as "0-11, 14", or "none"
-function digests.ranges(layers)
+local function ranges(layers)
   local parts, first = {}, 1
   for index, layer in ipairs(layers) do
     if layers[index + 1] ~= layer + 1 then
@@ -15,6 +15,20 @@ function digests.ranges(layers)
     end
   end
   return #parts > 0 and table.concat(parts, ", ") or "none"
+end
+
+---@param layers integer[] ascending, of the step's
+---@param teacher? Model
+---@return string such as "teacher:20-27 + 0-3", in which each model counts its own
+local function named_ranges(layers, teacher)
+  local taught, theirs, ours = teacher and teacher.layer_count or 0, {}, {}
+  for _, layer in ipairs(layers) do
+    table.insert(layer < taught and theirs or ours, layer < taught and layer or layer - taught)
+  end
+  if not theirs[1] then
+    return ranges(ours)
+  end
+  return "teacher:" .. ranges(theirs) .. (ours[1] and " + " .. ranges(ours) or "")
 end
 
 ---@alias Tally fun(choice: string, layer: integer, bytes: number, seconds: number)
@@ -43,11 +57,12 @@ local function tally_stage(stage, shards, count)
   count("host_optimizer", 0, moments_bytes, levels.moments_s)
 end
 
+---@param job Job
 ---@param layout Layout
 ---@param stages Candidate[]
 ---@param step_s number
 ---@return { choices: table, costs: table } digest whose bytes are those of all stages together
-function digests.of(layout, stages, step_s)
+function digests.of(job, layout, stages, step_s)
   local shape, costs, spans = stages[1].levels.shape, {}, {}
   local layers = {
     recompute = {}, offload = {}, stream_weights = {}, host_embeddings = {}, host_optimizer = {}, shard = {},
@@ -64,8 +79,11 @@ function digests.of(layout, stages, step_s)
   local mlp_rows, decode_ahead = shape.mlp_rows, false
   for number, stage in ipairs(stages) do
     tally_stage(stage, layout.shard, count)
-    local first, last = stage.levels.first_layer, stage.levels.first_layer + #stage.levels.first - 1
-    spans[number] = first == last and tostring(first) or first .. "-" .. last
+    local own = {}
+    for index = 1, #stage.levels.first do
+      own[index] = stage.levels.first_layer + index - 1
+    end
+    spans[number] = named_ranges(own, job.model.teacher)
     mlp_rows = math.min(mlp_rows, stage.choices.mlp_rows)
     decode_ahead = decode_ahead or stage.choices.decode_ahead
   end
@@ -80,9 +98,9 @@ function digests.of(layout, stages, step_s)
     micro_batch_tokens = shape.whole_tokens, micro_batches = math.floor(shape.micro_batches + 0.5),
     head_rows = stages[#stages].choices.head_rows, mlp_rows = mlp_rows,
     host_embeddings = stages[1].choices.host_embeddings, host_optimizer = layers.host_optimizer[1] and true,
-    recomputed_layers = digests.ranges(layers.recompute),
-    offloaded_layers = digests.ranges(layers.offload),
-    streamed_layers = digests.ranges(layers.stream_weights),
+    recomputed_layers = named_ranges(layers.recompute, job.model.teacher),
+    offloaded_layers = named_ranges(layers.offload, job.model.teacher),
+    streamed_layers = named_ranges(layers.stream_weights, job.model.teacher),
   }
   return { choices = choices, costs = costs, stage_layers = spans }
 end

@@ -28,7 +28,7 @@ function estimates.bound(job, layout, shape, prices)
   for _, layer in ipairs(prices.layers) do
     local gather_s = layer.weight_bytes * (1 - 1 / layout.shard) / link
     total_s = total_s + math.max(layer.forward_s, gather_s)
-      + math.max(layer.backward_s - (layer.restore_s or 0), gather_s)
+      + math.max(layer.backward_s - (layer.restore_s or 0), layer.backward_s > 0 and gather_s or 0)
   end
   local slowest_s = math.max(total_s / layout.pipeline, prices.head_s)
   return total_s + (shape.micro_batches - 1) * slowest_s

@@ -103,8 +103,8 @@ end
 ---@param layout Layout
 ---@return string? reason why the job cannot have it
 local function objection(job, layout)
-  if layout.pipeline > job.model.layer_count then
-    return ("each stage needs a layer, and the model has %d"):format(job.model.layer_count)
+  if layout.pipeline > job.model:planned_layers() then
+    return ("each stage needs a layer, and the model has %d"):format(job.model:planned_layers())
   end
   return layout.expert > 1 and objection_to_experts(job, layout.expert) or nil
 end

@@ -136,17 +136,18 @@ local function splits_of(layer, terms)
   return splits
 end
 
----Going forward, weights come up while activations go down; going backward, both come up.
+---Going forward, weights come up while activations go down; going backward, if the layer does, both come up.
 ---@param layer LayerPrices
 ---@param recompute_s number
 ---@param activations_s number on the link, each way
 ---@param weights_s number
 ---@return number
 local function exposed_s(layer, recompute_s, activations_s, weights_s)
-  local uploading = (activations_s + 2 * weights_s) / (layer.forward_s + layer.backward_s + recompute_s)
+  local passes = layer.backward_s > 0 and 2 or 1
+  local uploading = (activations_s + passes * weights_s) / (layer.forward_s + layer.backward_s + recompute_s)
   return math.max(0, activations_s - layer.forward_s, weights_s - layer.forward_s)
-    + math.max(0, activations_s + weights_s - layer.backward_s - recompute_s)
-    + 2 * INTERFERENCE * (activations_s + weights_s) + BUSY_LINK_S * math.min(uploading, 1)
+    + (passes - 1) * math.max(0, activations_s + weights_s - layer.backward_s - recompute_s)
+    + passes * INTERFERENCE * (activations_s + weights_s) + BUSY_LINK_S * math.min(uploading, 1)
 end
 
 ---@param layer LayerPrices

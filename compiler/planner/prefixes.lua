@@ -47,7 +47,8 @@ local function obstacle_in(job, name)
     return job.recipe.settings.loss.dropout ~= false and DROPOUT or nil
   elseif name == "lengths" then
     local format = "positions rotate otherwise in examples beyond %d tokens"
-    return job.data.longest > job.model.long_above and format:format(job.model.long_above) or nil
+    local above = math.min(job.model.long_above or ENDLESS, (job.model.teacher or {}).long_above or ENDLESS)
+    return job.data.longest > above and format:format(above) or nil
   elseif name == "token_paths" then
     return "router_loss counts each example's own tokens"
   end

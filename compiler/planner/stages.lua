@@ -30,7 +30,7 @@ end
 ---@param layout Layout
 ---@return Stage
 function stages.uncut(job, layout)
-  return stages.cut(layouts.uncut(job.device, layout), { 0, job.model.layer_count })[1]
+  return stages.cut(layouts.uncut(job.device, layout), { 0, job.model:planned_layers() })[1]
 end
 
 ---@param job Job
@@ -52,7 +52,7 @@ local function exposed_reduction_s(job, stage, prices)
   for _, layer in ipairs(prices.layers) do
     backward_s, divided = backward_s + layer.backward_s, divided + (layer.divided_parameters or 0)
   end
-  local all = job.trainable_parameters * #prices.layers / job.model.layer_count
+  local all = job.trainable_parameters * #prices.layers / job.model:planned_layers()
   local members = layout.replicas * layout.context
   local seconds = sum_s(job, layout, "replicas", members, math.max(0, all - divided * layout.expert))
     + sum_s(job, layout, "expert_replicas", members // layout.expert, divided)

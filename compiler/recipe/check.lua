@@ -158,6 +158,15 @@ function finish.dpo(settings, children)
   end
 end
 
+function finish.distill(settings, children)
+  for _, key in ipairs { "chat_template", "untrained_tokens" } do
+    if settings.teacher[key] then
+      local format = "loss.teacher.%s: a teacher reads the student's tokens, so set model.%s"
+      refuse(children.teacher, format, key, key)
+    end
+  end
+end
+
 function finish.classify(settings, children)
   local seen = {}
   for _, label in ipairs(type(settings.labels) == "table" and settings.labels or {}) do

@@ -32,7 +32,7 @@ local FIGURES = {
 
 local NOTES = {
   rows = "The data is not here, so its rows and any format function were not compared.",
-  folder = "The model is another folder. Plans do not identify a folder's weights, so they may differ.",
+  folder = "The %s is another folder. Plans do not identify a folder's weights, so they may differ.",
   fp8 = "8-bit arithmetic changes what is learned. Checkpoints still resume in any precision.",
   program = "The choices are equal but the instructions are not, as when qlc's version differs.",
 }
@@ -114,8 +114,9 @@ local function learning_changed(changes, old, new, notes)
   notes[#notes + 1] = assumed and NOTES.rows or nil
   for _, change in ipairs(changes) do
     local bearing = settings.bearing(change.key, new)
-    if change.key == "model.source" and not (changed or new.model.commit or new.model.weights) then
-      changed, notes[#notes + 1] = true, NOTES.folder
+    local moved = change.key:match "^(model)%.source$" or change.key:match "^loss%.(teacher)%.source$"
+    if new[moved] and not (changed or new[moved].commit or new[moved].weights) then
+      changed, notes[#notes + 1] = true, NOTES.folder:format(moved)
     end
     changed = changed or assumed and (bearing == "tokens" or bearing == "learning")
   end

@@ -12,7 +12,10 @@ local settings = {}
 ---@field programs Graph[]
 
 local SPANS = { "train.schedule.warmup", "train.schedule.decay", "train.eval_every", "train.save_every" }
-local RENAMED = { ["model.id"] = "model.source", ["model.folder"] = "model.source" }
+local RENAMED = {
+  ["model.id"] = "model.source", ["model.folder"] = "model.source",
+  ["loss.teacher.id"] = "loss.teacher.source", ["loss.teacher.folder"] = "loss.teacher.source",
+}
 
 -- By a key or its nearest listed parent. Whatever is not listed bears on learning.
 local BEARINGS = {
@@ -112,13 +115,15 @@ function settings.values_of(plan)
   for _, adapter in ipairs(manifest.adapters) do
     resolve_adapter(values, adapter)
   end
-  for key, value in pairs(manifest.model.effective_config) do
-    values["model.config." .. key] = value
+  for prefix, model in pairs { model = manifest.model, ["loss.teacher"] = manifest.teacher } do
+    for key, value in pairs(model.effective_config) do
+      values[prefix .. ".config." .. key] = value
+    end
+    values[prefix .. ".commit"] = model.commit
   end
   for axis, size in pairs(type(manifest.recipe.parallel) == "table" and manifest.recipe.parallel or {}) do
     values["parallel." .. axis] = size > 1 and size or nil -- a plan from before an axis lacks it
   end
-  values["model.commit"] = manifest.model.commit
   return values, places
 end
 

@@ -59,22 +59,31 @@ function forward.open_adapters(job)
   return session
 end
 
----One that can read the model's too.
+---@param session Session
+---@param name string
+---@param model? Model
+local function add_model(session, name, model)
+  if not model or model.random then
+    return
+  end
+  model.source:fetch_weights()
+  unread.check_tensors(model)
+  session:add_source(name, model.source.folder)
+  for _, rename in ipairs(model.renames) do
+    session:rename(rename.stored, rename.module)
+  end
+  if model.tie then
+    session:check_tie(model.tie.head, model.tie.embeddings)
+  end
+end
+
+---One that can read the model's too, and those of a teacher that is open.
 ---@param job Job
 ---@return Session
 function forward.open(job)
-  local session, model = forward.open_adapters(job), job.model
-  if not model.random then
-    model.source:fetch_weights()
-    unread.check_tensors(model)
-    session:add_source("model", model.source.folder)
-    for _, rename in ipairs(model.renames) do
-      session:rename(rename.stored, rename.module)
-    end
-    if model.tie then
-      session:check_tie(model.tie.head, model.tie.embeddings)
-    end
-  end
+  local session = forward.open_adapters(job)
+  add_model(session, "model", job.model)
+  add_model(session, "teacher", job.model.teacher)
   return session
 end
 
@@ -107,7 +116,7 @@ end
 ---@return table[] choices from the fastest to the smallest
 local function levels_of(job, shapes)
   local levels, layers = table.move(shapes, 1, #shapes, 1, {}), {}
-  for layer = 1, job.model.layer_count do
+  for layer = 1, job.model:planned_layers() do
     layers[layer] = layer - 1
   end
   for _, shape in ipairs(job.device.backend == "cuda" and shapes or {}) do

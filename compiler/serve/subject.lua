@@ -42,6 +42,10 @@ local function recipe_of_plan(path, manifest)
   end
   local settings = manifests.with_paths(manifest.recipe, locate)
   settings.model.revision, settings.model.carried_text = manifest.model.commit, manifest.model.family_text
+  local teacher = settings.loss.teacher
+  if teacher then
+    teacher.revision, teacher.carried_text = manifest.teacher.commit, manifest.teacher.family_text
+  end
   local template, _, texts = settings.model.chat_template, next(manifest.adapter_files)
   if template and template.file and texts and texts["chat_template.jinja"] then
     settings.model.chat_template = { text = texts["chat_template.jinja"] }
@@ -182,6 +186,11 @@ function subjects.open(path, options, overrides)
   end
   if options.model then
     recipe.settings.model = with(recipe.settings.model, { folder = options.model, id = false })
+  end
+  if options.teacher then
+    local loss = recipe.settings.loss
+    loss.teacher = loss.teacher and with(loss.teacher, { folder = options.teacher, id = false })
+      or flags.misuse("--teacher is for the loss distill, and %s has %s", path, loss.kind)
   end
   subject.recipe, subject.unquantizes = recipe, options.model and options["original-weights"]
   choose_adapters(subject, with(recipe, { settings = with(recipe.settings, overrides) }), options)

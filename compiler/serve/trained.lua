@@ -8,18 +8,19 @@ local models = require "models"
 local problem = require "host.problem"
 local provenance = require "serve.provenance"
 local system = require "native.system"
+local teachers = require "job.teachers"
 local tensor_names = require "models.tensor_names"
 local tokenizer_files = require "job.tokenizer_files"
 local with = require "host.with"
 
 ---The weights' values are checked apart, so their type may change.
----@param manifest table
+---@param planned table the manifest's model
 ---@param config Config
-local function require_plans_config(manifest, config)
+local function require_plans_config(planned, config)
   local function shaping(effective)
     return with(effective, { dtype = false, architecture = false })
   end
-  if not flat.equal(shaping(config.effective), shaping(manifest.model.effective_config)) then
+  if not flat.equal(shaping(config.effective), shaping(planned.effective_config)) then
     problem.raise(config.path, "it has changed since the plan was compiled; compile it again")
   end
 end
@@ -107,14 +108,21 @@ end
 
 ---@param subject Subject
 ---@param weights? "reads"|"if here" checks the weights now, and not as forward.load loads them
+---@param with_teacher? boolean
 ---@return Job
-return function(subject, weights)
+return function(subject, weights, with_teacher)
   local model = models.open(subject.trained)
   if subject.manifest then
-    require_plans_config(subject.manifest, model.config)
+    require_plans_config(subject.manifest.model, model.config)
   end
   check_settings(subject, model)
   local job = jobs.open(subject.trained, model)
+  if with_teacher then
+    teachers.open(job)
+  end
+  if subject.manifest and model.teacher then
+    require_plans_config(subject.manifest.teacher, model.teacher.config)
+  end
   for _, origin in ipairs(subject.origins) do
     check_adapters(subject, job, origin)
   end

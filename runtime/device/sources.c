@@ -30,6 +30,11 @@ Source *sources_named(const Sources *sources, const char *name) {
     return NULL;
 }
 
+const char *source_adapter(const Source *source) {
+    size_t length = strlen(ADAPTER_SOURCE);
+    return strncmp(source->name, ADAPTER_SOURCE, length) == 0 ? source->name + length : NULL;
+}
+
 static const TensorStore *store_of(const Sources *sources, const char *name, const char *tensor,
                                    Error *error) {
     const Source *source = sources_named(sources, name);
@@ -111,6 +116,6 @@ bool sources_check(const Sources *sources, const Plan *plan, Error *error) {
 uint64_t sources_sample(const Sources *sources) {
     uint64_t sum = 0;
     FOR_EACH (source, *sources)
-        sum += source->sample;
+        sum += strcmp(source->name, TEACHER_SOURCE) == 0 ? 0 : source->sample;
     return sum;
 }

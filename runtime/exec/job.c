@@ -139,14 +139,19 @@ static bool open_weights(TensorStore *store, json_object *model, const char *fol
     return true;
 }
 
-static bool open_model(Job *job, const Locations *locations, Error *error) {
-    json_object *model = json_member(job->plan.manifest, "model", json_type_object);
-    const char *id = locations->model ? NULL : json_text(model, "id", NULL);
+static bool open_model(Job *job, const Locations *locations, const char *name, const char *given,
+                       Error *error) {
+    json_object *model = json_member(job->plan.manifest, name, json_type_object);
+    if (!model)
+        return !given || FAIL(error, "--%s %s: the plan has no %s", name, given, name);
+    if (has_random_weights(model))
+        return true;
+    const char *id = given ? NULL : json_text(model, "id", NULL);
     char *folder = id ? hub_snapshot_folder(id, json_text(model, "commit", ""))
-                      : locate(locations->model, locations, json_text(model, "folder", ""));
+                      : locate(given, locations, json_text(model, "folder", ""));
     bool found = id || folder_exists(folder) ||
-                 FAIL(error, "%s: the model's folder is missing; name it with --model", folder);
-    TensorStore *store = sources_add(&job->sources, MODEL_SOURCE);
+                 FAIL(error, "%s: the %s's folder is missing; name it with --%s", folder, name, name);
+    TensorStore *store = sources_add(&job->sources, name);
     found = found && open_weights(store, model, folder, error);
     json_object *tie = job->rank == 0 ? json_member(model, "tie", json_type_object) : NULL;
     bool ok =
@@ -155,8 +160,8 @@ static bool open_model(Job *job, const Locations *locations, Error *error) {
     free(folder);
     if (!found && id)
         return FAIL_AT(error,
-                       "the weights of %s are not all here; run `qlc fetch %s`, or name them with --model",
-                       id, locations->plan);
+                       "the weights of %s are not all here; run `qlc fetch %s`, or name them with --%s", id,
+                       locations->plan, name);
     return ok;
 }
 
@@ -228,11 +233,11 @@ static bool matches_any(json_object *patterns, const char *name) {
 }
 
 // The plan lists, as patterns, the tensors that its family accounts for, and those that it must.
-static bool require_all_read(const Job *job, Error *error) {
-    json_object *planned = json_member(job->plan.manifest, "model", json_type_object);
+static bool require_all_read(const Job *job, const char *name, Error *error) {
+    json_object *planned = json_member(job->plan.manifest, name, json_type_object);
     json_object *known = json_member(planned, "known_tensors", json_type_array);
     json_object *checked = json_member(planned, "checked_tensors", json_type_array);
-    const Source *model = sources_named(&job->sources, MODEL_SOURCE);
+    const Source *model = sources_named(&job->sources, name);
     for (size_t i = 0; known && model && i < model->store.tensors.count; i++) {
         const StoredTensor *tensor = &model->store.tensors.items[i];
         if (!tensor->reading && (!checked || matches_any(checked, tensor->name)) &&
@@ -247,9 +252,10 @@ static bool require_all_read(const Job *job, Error *error) {
 
 bool job_open_inputs(Job *job, const Locations *locations, Error *error) {
     return open_tokens(job, locations, error) &&
-           (job->settings.random_weights || open_model(job, locations, error)) &&
+           open_model(job, locations, MODEL_SOURCE, locations->model, error) &&
+           open_model(job, locations, TEACHER_SOURCE, locations->teacher, error) &&
            open_adapters(job, locations, error) && sources_check(&job->sources, &job->plan, error) &&
-           require_all_read(job, error);
+           require_all_read(job, MODEL_SOURCE, error) && require_all_read(job, TEACHER_SOURCE, error);
 }
 
 void job_close(Job *job) {

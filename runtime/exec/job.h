@@ -11,7 +11,7 @@
 
 // Where things are, when not where the plan says. Any but `plan` may be NULL or empty.
 typedef struct {
-    const char *plan, *output, *model, *tokens;
+    const char *plan, *output, *model, *teacher, *tokens;
     LIST(const char *) adapters; // each NAME=DIR
 } Locations;
 

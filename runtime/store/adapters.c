@@ -127,7 +127,7 @@ static bool check_result(const Job *job, json_object *entry, json_object *stamp,
     const Source *model = sources_named(&job->sources, MODEL_SOURCE);
     bool sample_suits = model && json_flag(entry, "loads_model_alone", false);
     return (!sample_suits || stamp_check_sample(stamp, model->sample, cause)) &&
-           stamp_check_digests(stamp, &job->sources, cause);
+           stamp_check_model(stamp, model, cause);
 }
 
 static bool require_result(const Job *job, json_object *entry, const Source *source, Error *error) {
@@ -148,9 +148,8 @@ static bool require_result(const Job *job, json_object *entry, const Source *sou
 bool adapters_require_results(const Job *job, Error *error) {
     json_object *saved = json_member(job->plan.manifest, "saved_adapters", json_type_object);
     FOR_EACH (source, job->sources) {
-        bool is_adapter = strcmp(source->name, MODEL_SOURCE) != 0;
-        json_object *entry =
-            is_adapter ? json_member(saved, source->name + strlen(ADAPTER_SOURCE), json_type_object) : NULL;
+        const char *name = source_adapter(source);
+        json_object *entry = name ? json_member(saved, name, json_type_object) : NULL;
         if (json_text(entry, "result_of", NULL) && !require_result(job, entry, source, error))
             return false;
     }

@@ -206,11 +206,13 @@ bool checkpoints_recover(const Job *job, Error *error) {
 bool checkpoint_require_weights(const Job *job, int64_t step, Error *error) {
     json_object *state = NULL;
     Error cause;
-    bool ok = read_state(job, step, &state, error) &&
-              ((stamp_check_sample(state, sources_sample(&job->sources), &cause) &&
-                stamp_check_digests(state, &job->sources, &cause)) ||
-               FAIL(error, "%s: %s; name the folder of those with --model, or discard the run with --restart",
-                    checkpoint_folder(job, step).text, cause.message));
+    bool ok =
+        read_state(job, step, &state, error) &&
+        ((stamp_check_sample(state, sources_sample(&job->sources), &cause) &&
+          stamp_check_digests(state, &job->sources, &cause)) ||
+         FAIL(error, "%s: %s; name the folder of those with --model%s, or discard the run with --restart",
+              checkpoint_folder(job, step).text, cause.message,
+              sources_named(&job->sources, TEACHER_SOURCE) ? " or --teacher" : ""));
     json_object_put(state);
     return ok;
 }

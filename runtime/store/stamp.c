@@ -6,7 +6,7 @@
 #include "runtime/base/file.h"
 #include "runtime/store/kept_plan.h"
 
-#define OTHER_WEIGHTS "it was trained on other weights than the model's folder holds now"
+#define OTHER_WEIGHTS "it was trained on other weights than the %s's folder holds now"
 #define RANDOM "random"
 
 enum { STAMP_VERSION = 1, MOST_CHANGES_SHOWN = 8 };
@@ -20,10 +20,13 @@ json_object *json_new_hash(uint64_t hash) {
 static json_object *saved_adapters_of(const Sources *sources) {
     json_object *hashes = json_object_new_object();
     FOR_EACH (source, *sources)
-        if (strcmp(source->name, MODEL_SOURCE) != 0)
-            json_object_object_add(hashes, source->name + strlen(ADAPTER_SOURCE),
-                                   json_new_hash(source->file_hash));
+        if (source_adapter(source))
+            json_object_object_add(hashes, source_adapter(source), json_new_hash(source->file_hash));
     return hashes;
+}
+
+static const char *digests_key(const Source *model) {
+    return strcmp(model->name, TEACHER_SOURCE) == 0 ? "teacher_digests" : "digests";
 }
 
 static json_object *digests_of(const Source *model) {
@@ -64,8 +67,9 @@ bool stamp_write(const Job *job, json_object *members, const char *path, Error *
     add_copy(stamp, "settings", settings_of(job));
     add_copy(stamp, "scales", json_member(job->plan.manifest, "scales", json_type_object));
     json_object_object_add(stamp, "saved_adapters", saved_adapters_of(&job->sources));
-    if (model)
-        json_object_object_add(stamp, "digests", digests_of(model));
+    FOR_EACH (source, job->sources)
+        if (!source_adapter(source))
+            json_object_object_add(stamp, digests_key(source), digests_of(source));
     char *text = text_format("%s\n", json_print(stamp, true));
     bool ok = file_write(path, text, strlen(text), error);
     free(text);
@@ -114,26 +118,30 @@ bool stamp_check_settings(json_object *stamp, json_object *settings, Error *caus
 bool stamp_check_sample(json_object *stamp, uint64_t sample, Error *cause) {
     const char *recorded = json_text(stamp, "weights", "");
     return strcmp(recorded, RANDOM) == 0 || strtoull(recorded, NULL, 16) == sample ||
-           FAIL(cause, OTHER_WEIGHTS);
+           FAIL(cause, OTHER_WEIGHTS, MODEL_SOURCE);
 }
 
-static const char *recorded_digest(json_object *stamp, const StoredTensor *tensor) {
-    return json_text(json_member(stamp, "digests", json_type_object), tensor->name, NULL);
+static const char *recorded_digest(json_object *stamp, const Source *model, const StoredTensor *tensor) {
+    return json_text(json_member(stamp, digests_key(model), json_type_object), tensor->name, NULL);
 }
 
-static bool check_digest(json_object *stamp, const StoredTensor *tensor, Error *cause) {
-    const char *recorded = recorded_digest(stamp, tensor);
+static bool check_digest(json_object *stamp, const Source *model, const StoredTensor *tensor, Error *cause) {
+    const char *recorded = recorded_digest(stamp, model, tensor);
     return !recorded || tensor->reading->bytes < tensor->bytes ||
            strtoull(recorded, NULL, 16) == digest_value(tensor->reading->digest) ||
-           FAIL(cause, OTHER_WEIGHTS ": %s differs", tensor->name);
+           FAIL(cause, OTHER_WEIGHTS ": %s differs", model->name, tensor->name);
+}
+
+bool stamp_check_model(json_object *stamp, const Source *model, Error *cause) {
+    for (size_t i = 0; model && i < model->loaded.count; i++)
+        if (!check_digest(stamp, model, model->loaded.items[i], cause))
+            return false;
+    return true;
 }
 
 bool stamp_check_digests(json_object *stamp, const Sources *sources, Error *cause) {
-    const Source *model = sources_named(sources, MODEL_SOURCE);
-    for (size_t i = 0; model && i < model->loaded.count; i++)
-        if (!check_digest(stamp, model->loaded.items[i], cause))
-            return false;
-    return true;
+    return stamp_check_model(stamp, sources_named(sources, MODEL_SOURCE), cause) &&
+           stamp_check_model(stamp, sources_named(sources, TEACHER_SOURCE), cause);
 }
 
 bool stamp_check_all_digests(json_object *stamp, const Sources *sources, Error *cause) {
@@ -141,9 +149,9 @@ bool stamp_check_all_digests(json_object *stamp, const Sources *sources, Error *
     for (size_t i = 0; model && i < model->store.tensors.count; i++) {
         StoredTensor tensor = model->store.tensors.items[i];
         tensor.reading = &(Reading){0};
-        if (recorded_digest(stamp, &tensor) &&
+        if (recorded_digest(stamp, model, &tensor) &&
             !(stored_load(&tensor, 0, tensor.bytes, DTYPE_U8, NULL, cause) &&
-              check_digest(stamp, &tensor, cause)))
+              check_digest(stamp, model, &tensor, cause)))
             return false;
     }
     return true;

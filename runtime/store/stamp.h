@@ -18,10 +18,11 @@ bool stamp_check_settings(json_object *stamp, json_object *settings, Error *caus
 // A sample of the weights is known before they are loaded, and is all that some stamps hold.
 bool stamp_check_sample(json_object *stamp, uint64_t sample, Error *cause);
 
-// Compares each of the model's tensors that has been read whole.
+// Compares each tensor that has been read whole: of one source or NULL, or of the model and its teacher.
+bool stamp_check_model(json_object *stamp, const Source *model, Error *cause);
 bool stamp_check_digests(json_object *stamp, const Sources *sources, Error *cause);
 
-// The same for every tensor that the stamp knows, which it reads for the purpose.
+// The same for every tensor of the model that the stamp knows, which it reads for the purpose.
 bool stamp_check_all_digests(json_object *stamp, const Sources *sources, Error *cause);
 
 // Whether it is the job's, but for its length and patience.

@@ -86,8 +86,8 @@ static bool pool_readings(Cluster *cluster, Source *model, Error *error) {
             Reading own = model->readings[i], other = theirs[i];
             if (same && rank < cluster->rank && own.first_bytes == other.first_bytes &&
                 own.bytes == other.bytes && digest_value(own.digest) != digest_value(other.digest))
-                same =
-                    FAIL(error, "its model is not rank %d's: %s differs", rank, model->loaded.items[i]->name);
+                same = FAIL(error, "its %s is not rank %d's: %s differs", model->name, rank,
+                            model->loaded.items[i]->name);
             if (other.first_bytes == whole[i].bytes) {
                 whole[i].bytes += other.bytes;
                 digest_add(&whole[i].digest, other.digest);
@@ -102,7 +102,9 @@ static bool pool_readings(Cluster *cluster, Source *model, Error *error) {
 
 ExitStatus loading_run(Engine *engine, const Job *job, bool rehearsing, Error *error) {
     ExitStatus status = start_with_progress(engine, job, rehearsing, error);
-    Source *model = sources_named(&job->sources, MODEL_SOURCE);
-    bool has_readings = status == EXIT_DONE && model && model->readings;
-    return has_readings && !pool_readings(&engine->cluster, model, error) ? EXIT_FAILED : status;
+    FOR_EACH (source, job->sources)
+        if (status == EXIT_DONE && !source_adapter(source) && source->readings &&
+            !pool_readings(&engine->cluster, source, error))
+            return EXIT_FAILED;
+    return status;
 }

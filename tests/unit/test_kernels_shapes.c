@@ -78,7 +78,7 @@ static const char FREE_ROWS[] =
     "combine.x grouped_outer.wide ";
 static const char FREE_COLUMNS[] =
     " sample.logits row_norms.x convolution.weight convolution_backward.weight "
-    "route.choices route_backward.choices combine.places ";
+    "route.choices route_backward.choices combine.places divergence.reference ";
 static const char FREE_SHAPES[] = " deal_columns.x deal_columns.out collect_columns.x collect_columns.out "
                                   " fill.out random.out pad.x pad.out sum.x sum_squares.x unscale.x "
                                   "expert_gate.weights grouped_outer.narrow ";

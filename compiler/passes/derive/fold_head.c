@@ -5,6 +5,11 @@
 // trained head's gradient needs the scaled slope itself, so there the backward pass makes the slope again.
 #include "compiler/passes/passes.h"
 
+View *slope_of(Instruction *instruction) {
+    int index = op_operand_named(instruction->op, "slope");
+    return index >= 0 && instruction->operands[index].buffer ? &instruction->operands[index] : NULL;
+}
+
 static void multiply_at_once(Graph *graph, const Instruction *pick, Instruction *scaling) {
     const scale_rows_fields op = scaling->scale_rows;
     FOR_EACH (read, uses_reads(&graph->uses, op.out)) {
@@ -29,10 +34,14 @@ static void clone_logits(Graph *graph, View logits, int32_t *copies) {
 static void make_slope_again(Graph *graph, Instruction *pick, Instruction *scaling) {
     int32_t *copies = allocate(graph->program.buffers.count, sizeof *copies);
     Instruction second = *pick;
-    second.logprob.mean = second.logprob.entropy = second.logprob.hit = pick->logprob.slope = (View){0};
+    *slope_of(pick) = (View){0};
     graph_follow(graph, scaling);
     graph->site.after--;
-    clone_logits(graph, pick->logprob.logits, copies);
+    FOR_EACH_OPERAND (view, role, &second)
+        if (role->read && uses_writes(&graph->uses, *view).items[0].instruction->op == OP_linear)
+            clone_logits(graph, *view, copies);
+        else if (role->written && role->optional && view != slope_of(&second))
+            *view = (View){0};
     emit_clone(graph, &second, copies);
     scaling->scale_rows.x.buffer = copies[scaling->scale_rows.x.buffer];
     free(copies);
@@ -40,10 +49,9 @@ static void make_slope_again(Graph *graph, Instruction *pick, Instruction *scali
 
 void fold_head(Pass *pass) {
     FOR_EACH (pick, pass->graph->program.instructions) {
-        if (pick->op != OP_logprob || !pick->logprob.slope.buffer ||
-            graph_region(pass->graph, pick)->kind != REGION_HEAD)
+        if (pick->op == OP_COUNT || graph_region(pass->graph, pick)->kind != REGION_HEAD || !slope_of(pick))
             continue;
-        Instruction *scaling = uses_reader_in(pass->uses, pick->logprob.slope, BLOCK_BACKWARD, OP_scale_rows);
+        Instruction *scaling = uses_reader_in(pass->uses, *slope_of(pick), BLOCK_BACKWARD, OP_scale_rows);
         bool commutes = true;
         FOR_EACH (read, uses_reads(pass->uses, scaling->scale_rows.out))
             commutes &=

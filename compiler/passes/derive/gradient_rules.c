@@ -154,13 +154,22 @@ static void scale_columns_rule(Tape *tape, Instruction *forward, const View *g) 
 }
 
 // The slope is written over the logits, and so keeps the zeros that pad them.
-static void logprob_rule(Tape *tape, Instruction *forward, const View *g) {
-    logprob_fields *op = &forward->logprob;
-    View padded = graph_whole(tape->graph, op->logits);
-    op->slope = op->logits;
+static void write_slope(Tape *tape, View logits, View *slope, const View *g) {
+    View padded = graph_whole(tape->graph, logits);
+    *slope = logits;
     if (uses_reads(&tape->graph->uses, padded).count > 1)
         tape->refusal = "something else reads its logits";
     DERIVE(tape, padded, scale_rows, out, .x = padded, .factors = *g);
+}
+
+static void logprob_rule(Tape *tape, Instruction *forward, const View *g) {
+    write_slope(tape, forward->logprob.logits, &forward->logprob.slope, g);
+}
+
+static void divergence_rule(Tape *tape, Instruction *forward, const View *g) {
+    if (needs(tape, forward->divergence.reference))
+        tape->refusal = "its reference is trained";
+    write_slope(tape, forward->divergence.logits, &forward->divergence.slope, g);
 }
 
 static void activation_rule(Tape *tape, Instruction *forward, const View *g) {
@@ -313,5 +322,5 @@ const Rule RULES[OP_COUNT] = {
     RULE(deal_columns, 1),  RULE(collect_columns, 1),
     RULE(all_gather, 1),    RULE(all_sum, 1),
     RULE(all_to_all, 1),    RULE(reduce_scatter, 1),
-    RULE(pad, 1),
+    RULE(pad, 1),           RULE(divergence, 1),
 };

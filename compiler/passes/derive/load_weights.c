@@ -66,6 +66,10 @@ void quantize(Pass *pass) {
             }
 }
 
+static const char *in_files(const Parameter *weight, const char *name) {
+    return name + strlen(weight->checkpoint.prefix);
+}
+
 const char *piece_name(Graph *graph, const char *pattern, int64_t expert, const char *suffix) {
     const char *star = strchr(pattern, '*');
     if (!star)
@@ -85,7 +89,7 @@ static void load_pieces(Graph *graph, const Parameter *weight, const char *suffi
                                   : view_rows(out, i * out.rows / count, out.rows / count);
         const char *pattern = pieces->names[i % pieces->count];
         load_fields load = {.out = part,
-                            .source = "model",
+                            .source = weight->checkpoint.source,
                             .name =
                                 piece_name(graph, pattern, weight->first_expert + i / pieces->count, suffix)};
         if (is_fused && weight->stored_experts) {
@@ -122,13 +126,13 @@ static void emit_origin(Graph *graph, const Parameter *weight, View out) {
     else if (weight->pieces.count)
         load_pieces(graph, weight, "", out);
     else
-        EMIT(graph, load, .out = out, .source = "model", .name = weight->name,
-             .transposed = weight->origin == ORIGIN_TRANSPOSED);
+        EMIT(graph, load, .out = out, .source = weight->checkpoint.source,
+             .name = in_files(weight, weight->name), .transposed = weight->origin == ORIGIN_TRANSPOSED);
 }
 
 static void quantize_on_loading(Graph *graph, const Parameter *weight, const Storage *parts) {
     static const Op QUANTIZE[FORMAT_KINDS] = {OP_quantize_nf4, OP_quantize_fp4, OP_quantize_int8};
-    View exact = graph_temporary(graph, graph->stored, weight->exact);
+    View exact = graph_temporary(graph, weight->checkpoint.stored, weight->exact);
     View scales = parts->offset.buffer ? graph_temporary(graph, DTYPE_F32, parts->scales) : parts->scales;
     emit_origin(graph, weight, exact);
     graph_emit(graph, (Instruction){.op = QUANTIZE[weight->quantization.format],
@@ -162,8 +166,8 @@ static void make_random_mxfp4(Graph *graph, const Parameter *weight, const Stora
 }
 
 static void load_part(Graph *graph, const Parameter *weight, const char *suffix, View part) {
-    EMIT(graph, load, .out = part, .source = "model",
-         .name = program_text(&graph->program, "%s.%s", weight->module, suffix));
+    EMIT(graph, load, .out = part, .source = weight->checkpoint.source,
+         .name = program_text(&graph->program, "%s.%s", in_files(weight, weight->module), suffix));
 }
 
 // Under the names that transformers saves them by.
@@ -181,9 +185,10 @@ static void load_parts(Graph *graph, const Parameter *weight, const Storage *par
     if (!parts->offset.buffer)
         return;
     load_part(graph, weight, "weight.nested_absmax", parts->group_scales);
-    const char *state =
-        program_text(&graph->program, "%s.quant_state.bitsandbytes__%s", weight->name, FORMAT_NAMES[format]);
-    EMIT(graph, load_number, .out = parts->offset, .source = "model", .name = state, .key = "nested_offset");
+    const char *state = program_text(&graph->program, "%s.quant_state.bitsandbytes__%s",
+                                     in_files(weight, weight->name), FORMAT_NAMES[format]);
+    EMIT(graph, load_number, .out = parts->offset, .source = weight->checkpoint.source, .name = state,
+         .key = "nested_offset");
 }
 
 static void dequantize(Graph *graph, const Parameter *weight, const Storage *parts, View out) {

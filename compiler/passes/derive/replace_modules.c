@@ -94,6 +94,10 @@ static int32_t grown(Graph *graph, int32_t index, int64_t size, int64_t room) {
     return graph_add_parameter(graph, fresh);
 }
 
+static int64_t padded_rows(int64_t rows) {
+    return rows % MATMUL_ALIGNMENT ? round_up(rows, PADDED_TABLE_ROWS) : rows;
+}
+
 static void widen_logits(Graph *graph, linear_fields *head, int64_t size, int64_t room) {
     View old = head->out;
     head->out = graph_temporary_like(graph, shape_with_columns(old, room));
@@ -112,7 +116,8 @@ static void grow_other_tables(Graph *graph, int32_t head, int64_t size) {
     for (int32_t index = (int32_t)graph->parameters.count - 1; index > 0 && size > tokens; index--) {
         const Parameter table = *graph_parameter(graph, index);
         if (table.role != PARAMETER_EMBEDDING || table.origin == ORIGIN_REPLACED ||
-            table.exact.rows != tokens || index == graph->embeddings || index == head)
+            table.exact.rows != tokens || index == graph->embeddings || index == head ||
+            *table.checkpoint.prefix)
             continue;
         redirect_lookups(graph, index, grown(graph, index, size, size), size);
         graph_parameter(graph, index)->origin = ORIGIN_REPLACED;
@@ -129,7 +134,7 @@ static void replace_tables(Pass *pass, Instruction *head) {
     grow_other_tables(graph, logits->weight, size);
     const Parameter *weight = graph_parameter(graph, logits->weight);
     int64_t outputs = weight->role == PARAMETER_HEAD ? weight->exact.rows : size; // of scores, or of tokens
-    int64_t room = outputs % MATMUL_ALIGNMENT ? round_up(outputs, PADDED_TABLE_ROWS) : outputs;
+    int64_t room = padded_rows(outputs);
     int32_t input = own_copy(pass, table.module, PARAMETER_EMBEDDING, graph->embeddings, size, size);
     int32_t output = own_copy(pass, logits->module, PARAMETER_HEAD, logits->weight, outputs, room);
     bool shared = graph->embeddings == logits->weight && !input && !output;
@@ -147,6 +152,20 @@ static void replace_tables(Pass *pass, Instruction *head) {
             graph_parameter(graph, olds[i])->origin = ORIGIN_REPLACED;
 }
 
+// No adapter touches a teacher's head, but it is padded likewise.
+static void pad_head(Graph *graph, linear_fields *head) {
+    Projection *logits = graph_linear(graph, head->index)->projections.items;
+    const Projection old = *logits;
+    logits->outputs = padded_rows(old.outputs);
+    if (logits->outputs == old.outputs)
+        return;
+    logits->weight = grown(graph, old.weight, old.outputs, logits->outputs);
+    logits->bias = grown(graph, old.bias, old.outputs, logits->outputs);
+    redirect_lookups(graph, old.weight, logits->weight, old.outputs);
+    widen_logits(graph, head, old.outputs, logits->outputs);
+    graph_parameter(graph, old.weight)->origin = graph_parameter(graph, old.bias)->origin = ORIGIN_REPLACED;
+}
+
 void replace_modules(Pass *pass) {
     Instruction *head = find_head(pass->graph);
     if (head && pass->graph->embeddings)
@@ -154,4 +173,7 @@ void replace_modules(Pass *pass) {
     FOR_EACH (instruction, pass->graph->program.instructions)
         if (instruction->op == OP_rmsnorm)
             replace_norm(pass, instruction);
+        else if (instruction->op == OP_linear && instruction != head &&
+                 graph_region(pass->graph, instruction)->kind == REGION_HEAD)
+            pad_head(pass->graph, &instruction->linear);
 }

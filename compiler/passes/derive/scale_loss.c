@@ -18,10 +18,10 @@ static View add_scalar(Graph *graph, const char *name, double value) {
     return scalar;
 }
 
-static void magnify_slope(Graph *graph, logprob_fields *pick) {
-    Instruction *scaling = uses_reader_in(&graph->uses, pick->slope, BLOCK_BACKWARD, OP_scale_rows);
+static void magnify_slope(Graph *graph, Instruction *pick) {
+    Instruction *scaling = uses_reader_in(&graph->uses, *slope_of(pick), BLOCK_BACKWARD, OP_scale_rows);
     View factors = scaling->scale_rows.factors;
-    pick->slope_exponent = SLOPE_EXPONENT;
+    instruction_attributes(pick)[op_attribute_named(pick->op, "slope_exponent")].integer = SLOPE_EXPONENT;
     scaling->scale_rows.factors = graph_temporary_like(graph, factors);
     graph_follow(graph, scaling - 1);
     EMIT(graph, scale, .x = factors, .out = scaling->scale_rows.factors,
@@ -48,8 +48,8 @@ void scale_loss(Pass *pass) {
         REPLACE(uses_writer(pass->uses, graph->loss_gradient, OP_fill), copy, .x = scale,
                 .out = graph->loss_gradient);
     FOR_EACH (instruction, graph->program.instructions)
-        if (instruction->op == OP_logprob && instruction->logprob.slope.buffer)
-            magnify_slope(graph, &instruction->logprob);
+        if (slope_of(instruction))
+            magnify_slope(graph, instruction);
     unscale_gradients(graph, scale);
     graph_enter(graph, BLOCK_UPDATE, AT_END);
     EMIT(graph, report, .x = scale, .name = LOSS_SCALE_METRIC);
