@@ -42,13 +42,20 @@ static void list_saved(Job *job) {
     free(listed);
 }
 
+static bool has_random_weights(const Job *job, const char *source) {
+    json_object *model = json_member(job->plan.manifest, source, json_type_object);
+    return strcmp(json_text(model, "weights", ""), "random") == 0;
+}
+
 bool job_take_rank(Job *job, int32_t rank, Error *error) {
     const Plan *plan = &job->plan;
     if ((size_t)rank >= plan->layout.ranks.count)
         return FAIL(error, "the plan has no rank %d", rank);
     job->rank = rank;
     job->program = &plan->programs.items[plan->layout.ranks.items[rank].program];
-    return settings_read(plan->manifest, rank, &job->settings, error);
+    bool ok = settings_read(plan->manifest, rank, &job->settings, error);
+    job->settings.random_weights |= has_random_weights(job, TEACHER_SOURCE);
+    return ok;
 }
 
 // A plan may lie in a folder of its own output. The run replaces those, and so cannot go back through one.
@@ -144,7 +151,7 @@ static bool open_model(Job *job, const Locations *locations, const char *name, c
     json_object *model = json_member(job->plan.manifest, name, json_type_object);
     if (!model)
         return !given || FAIL(error, "--%s %s: the plan has no %s", name, given, name);
-    if (has_random_weights(model))
+    if (has_random_weights(job, name))
         return true;
     const char *id = given ? NULL : json_text(model, "id", NULL);
     char *folder = id ? hub_snapshot_folder(id, json_text(model, "commit", ""))

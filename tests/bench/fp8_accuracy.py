@@ -1,8 +1,8 @@
 """`make bench-fp8`: the held-out loss after training real weights in FP8 and in bf16.
 
 The model is the demo's first layers, with its vocabulary cut to the tokens of the text, which is this manual.
-`cut` needs the model; `train` needs only the folder that `cut` wrote. `whole` writes a job for the uncut model
-instead, with rows that are short enough for a CPU.
+`cut` needs the model; `train` needs only the folder that `cut` wrote. `whole` writes a job for the uncut
+model instead, with rows that are short enough for a CPU.
 """
 
 import argparse

@@ -69,8 +69,9 @@ def test_the_loss_and_its_gradient_follow_the_formula(tmp_path, beta, sizes):
         ("execution.offload=true", "execution.decode_ahead=true"),
         layout_settings({"data": 2, "shard": 2}),
         (*layout_settings({"pipeline": 4}), *THRIFTY),
+        (*layout_settings({"context": 2}), "execution.share_prefixes=false"),
     ],
-    ids=["thrifty", "offloaded", "sharded", "pipeline"],
+    ids=["thrifty", "offloaded", "sharded", "pipeline", "context"],
 )
 def test_execution_changes_only_rounding(taught, settings, request):
     project, plain = taught
