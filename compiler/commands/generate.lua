@@ -11,7 +11,7 @@ local speeches = require "serve.speech"
 local subjects = require "serve.subject"
 local trained_without_template = require "serve.plain_prompts"
 
-local BATCH = { cuda = 32, cpu = 16 }
+local BATCH = { cuda = 64, cpu = 16 }
 
 ---@type Flag[]
 local FLAGS = {
