@@ -28,10 +28,9 @@ static void extend_over_loop(const Program *program, Range loop, Life *lives) {
 
 // Work on another stream may start once its event is recorded, so it meets any compute that is listed
 // between.
-static void extend_to_starts(const Program *program, Life *lives) {
+static void extend_to_starts(const Program *program, int32_t events, Life *lives) {
     const Instruction *instructions = program->instructions.items;
-    int64_t *recorded_at = allocate(program_event_count(program), sizeof *recorded_at),
-            started_at[STREAM_COUNT] = {0};
+    int64_t *recorded_at = allocate(events, sizeof *recorded_at), started_at[STREAM_COUNT] = {0};
     for (int64_t i = 0; i < (int64_t)program->instructions.count; i++) {
         const Instruction *instruction = &instructions[i];
         int64_t *start = &started_at[instruction->stream];
@@ -58,14 +57,16 @@ Life *find_lives(const Program *program) {
                           buffer_bytes(buffer), 0};
     }
     // Going backward, a wait is met before the record that it waits for, and that before the work it follows.
-    int64_t *awaited_at = allocate(program_event_count(program), sizeof *awaited_at),
-            joined_at[STREAM_COUNT] = {0};
+    int32_t events = program_event_count(program);
+    bool has_streams = false;
+    int64_t *awaited_at = allocate(events, sizeof *awaited_at), joined_at[STREAM_COUNT] = {0};
     for (int64_t i = end; i-- > 0;) {
         const Instruction *instruction = &program->instructions.items[i];
         if (instruction->op == OP_wait)
             awaited_at[instruction->wait.event] = i;
         else if (instruction->op == OP_record)
             joined_at[instruction->stream] = awaited_at[instruction->record.event];
+        has_streams |= instruction->stream != STREAM_COMPUTE;
         int64_t done = instruction->stream == STREAM_COMPUTE ? i : joined_at[instruction->stream];
         FOR_EACH_OPERAND (view, role, instruction) {
             lives[view->buffer].first = MIN(lives[view->buffer].first, i);
@@ -73,7 +74,8 @@ Life *find_lives(const Program *program) {
         }
     }
     free(awaited_at);
-    extend_to_starts(program, lives);
+    if (has_streams)
+        extend_to_starts(program, events, lives);
     for (int32_t routine = 0; routine < (int32_t)program->routines.count; routine++)
         extend_over_loop(program, loop_of(program, routine), lives);
     return lives;
@@ -93,6 +95,12 @@ static int64_t *measure_live(const Program *program, const Life *lives, Space sp
         *fullest = bytes[moment] > bytes[*fullest] ? moment : *fullest;
     }
     return bytes;
+}
+
+int64_t measure_peak_of(const Program *program, const Life *lives, Space space) {
+    int64_t fullest, *bytes = measure_live(program, lives, space, &fullest), peak = bytes[fullest];
+    free(bytes);
+    return peak;
 }
 
 int64_t measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]) {

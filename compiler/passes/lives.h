@@ -17,6 +17,7 @@ Life *find_lives(const Program *program);
 
 // The most bytes that are live at once, in all and by use: no placement can take less.
 int64_t measure_peak(const Program *program, Space space, int64_t bytes_by_use[USE_KINDS]);
+int64_t measure_peak_of(const Program *program, const Life *lives, Space space);
 
 // How far each instruction is below that peak, in bytes; the caller frees them.
 int64_t *measure_room(const Program *program, const Life *lives, Space space);

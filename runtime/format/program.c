@@ -156,7 +156,10 @@ bool views_overlap(View a, View b) {
         return false;
     if (a.stride != b.stride || a.stride == 0)
         return true;
-    int64_t b_column = ((b.offset - a.offset) % a.stride + a.stride) % a.stride; // with a's first as 0
+    int64_t b_column = b.offset - a.offset; // with a's first as 0
+    if (llabs(b_column) >= a.stride)        // which is rare, and a division is slow
+        b_column %= a.stride;
+    b_column += b_column < 0 ? a.stride : 0;
     return b_column < a.columns || b_column + b.columns > a.stride;
 }
 

@@ -127,8 +127,8 @@ static int64_t place_lives(Life *lives, size_t count, int64_t base_bytes, Rankin
 }
 
 // Persistent buffers share with nothing, so they are simply stacked at the bottom.
-static int64_t place_space(Program *program, Space space) {
-    Life *lives = find_lives(program);
+static int64_t place_space(Program *program, const Life *all, Space space) {
+    Life *lives = allocate(program->buffers.count, sizeof *lives);
     int64_t persistent_bytes = 0, best_bytes = INT64_MAX;
     size_t count = 0;
     for (size_t i = 1; i < program->buffers.count; i++) {
@@ -137,11 +137,11 @@ static int64_t place_space(Program *program, Space space) {
             buffer->offset_bytes = persistent_bytes;
             persistent_bytes += buffer_bytes(buffer);
         } else if (buffer->space == space) {
-            lives[count++] = lives[i];
+            lives[count++] = all[i];
         }
     }
     qsort(lives, count, sizeof *lives, by_birth);
-    int64_t enough_bytes = measure_peak(program, space, (int64_t[USE_KINDS]){0}) + TOLERATED_BYTES;
+    int64_t enough_bytes = measure_peak_of(program, all, space) + TOLERATED_BYTES;
     for (size_t ranking = 0; ranking < COUNT_OF(RANKINGS) && best_bytes > enough_bytes; ranking++) {
         int64_t bytes = place_lives(lives, count, persistent_bytes, RANKINGS[ranking]);
         for (size_t i = 0; bytes < best_bytes && i < count; i++)
@@ -154,6 +154,8 @@ static int64_t place_space(Program *program, Space space) {
 
 void place(Pass *pass) {
     pass->idle = true;
+    Life *lives = find_lives(&pass->graph->program);
     for (Space space = 0; space < SPACE_COUNT; space++)
-        pass->graph->program.arena_bytes[space] = place_space(&pass->graph->program, space);
+        pass->graph->program.arena_bytes[space] = place_space(&pass->graph->program, lives, space);
+    free(lives);
 }
