@@ -90,7 +90,12 @@ function digests.of(job, layout, stages, step_s)
   for _, cost in pairs(costs) do
     cost.step_share = math.floor(cost.step_share * 1e4 + 0.5) / 1e4
   end
+  local sampling = stages[1].sampling
   local choices = {
+    sampling = sampling and {
+      places = stages[1].choices.sampling.places, waves = sampling.waves, cache_bytes = sampling.cache_bytes,
+      step_share = math.floor(sampling.seconds / step_s * 1e4 + 0.5) / 1e4,
+    },
     fuse = stages[1].choices.fuse, decode_ahead = decode_ahead,
     share_prefixes = stages[1].choices.share_prefixes or false,
     layout = layout.ranks > 1 and layouts.describe(layout) or nil,

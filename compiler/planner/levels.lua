@@ -1,5 +1,6 @@
 -- Memory levels: for one shape of micro-batch, plans from the fastest to the smallest. Each level changes one
 -- layer's policy, always where a byte is freed for the least time. No level depends on the device's memory.
+local places = require "planner.places"
 local policies = require "planner.policies"
 local with = require "host.with"
 
@@ -83,8 +84,8 @@ end
 ---@return Move[]
 local function layer_moves(levels, terms, known)
   local moves, host_bytes = {}, terms.host_bytes
-  local circumstances = ("ddddd"):pack(terms.in_flight, terms.capacity_tokens, terms.fill, terms.shards,
-    terms.shard_bytes_per_s)
+  local circumstances = ("dddddd"):pack(terms.in_flight, terms.capacity_tokens, terms.fill, terms.shards,
+    terms.shard_bytes_per_s, terms.sampling_passes)
   for number, layer in ipairs(levels.prices.layers) do
     layer.signature = layer.signature or signature(layer)
     local key = circumstances .. layer.signature
@@ -183,6 +184,7 @@ function memory_levels.build(job, shape, prices, footing)
     pins = pins, uses_host = uses_host, link_bytes_per_s = device.link_bytes_per_s,
     host_bytes = (host_bytes - ((pinned or movable) and prices.input.weight_bytes or 0)) / #prices.layers,
     capacity_tokens = shape.capacity.tokens, fill = shape.load.tokens / shape.capacity.tokens,
+    sampling_passes = places.least_passes(job) / shape.micro_batches,
     in_flight = footing.in_flight, shards = footing.shards, shard_bytes_per_s = footing.shard_bytes_per_s,
   }
   local moves = layer_moves(levels, terms, footing.frontiers)

@@ -32,6 +32,7 @@ local CELLS = 24
 ---@field link_bytes_per_s number
 ---@field capacity_tokens integer
 ---@field fill number of the capacity, by an average micro-batch
+---@field sampling_passes number over the weights, for each micro-batch; no compute hides their streaming
 ---@field in_flight integer
 ---@field shards integer ranks that divide the weights between them
 ---@field shard_bytes_per_s number
@@ -168,13 +169,14 @@ local function price(layer, split, streamed, terms)
   local fetch_s = weight_bytes / link + absent_bytes / terms.shard_bytes_per_s
   local gather_s = exposed_s(layer, split.recompute_s, 0, fetch_s)
     - exposed_s(layer, split.recompute_s, 0, weight_bytes / link)
+  local sampling_s = terms.sampling_passes * weight_bytes / link
   local pinned_off_s = terms.pins.decode_ahead == false and moved_bytes + weight_bytes == 0 and in_line_s or 0
   return {
     split = split, streamed = streamed, offloaded_bytes = moved_bytes * terms.in_flight,
     resident_bytes = kept_bytes + layer.weight_bytes - weight_bytes - absent_bytes,
     host_bytes = moved_bytes * terms.in_flight + weight_bytes,
-    recompute_s = split.recompute_s, stream_s = stream_s, offload_s = both_s - stream_s, gather_s = gather_s,
-    seconds = split.recompute_s + both_s + gather_s + pinned_off_s,
+    recompute_s = split.recompute_s, stream_s = stream_s + sampling_s, offload_s = both_s - stream_s,
+    gather_s = gather_s, seconds = split.recompute_s + both_s + gather_s + pinned_off_s + sampling_s,
   }
 end
 
