@@ -38,6 +38,9 @@ local FIELDS = {
 }
 local WHOLE_FIELDS = { capability = true, memory_mib = true, reserve_mib = true, spare_host_mib = true }
 
+local CPU = { name = "CPU", peer_gb_per_s = 3, network_gb_per_s = 3, message_us = 30 }
+local CPU_FIELDS = { "peer_gb_per_s", "network_gb_per_s", "message_us" }
+
 ---@param file Config
 ---@param name string
 ---@param base? CatalogueEntry ours of that name, which fills in what the file leaves out
@@ -45,35 +48,41 @@ local WHOLE_FIELDS = { capability = true, memory_mib = true, reserve_mib = true,
 local function read_entry(file, name, base)
   local given = file:section(name)
   local entry = with(base or { name = name }, { measured = false }) ---@type table<string, any>
-  local defaults = base or catalogue.CAUTIOUS
+  local defaults, fields = base or catalogue.CAUTIOUS, base == CPU and CPU_FIELDS or FIELDS
   if json.is_array(file:get(name)) then
     file:refuse(name, "an object")
   end
   for _, field in ipairs(json.keys(given.values)) do
-    if not values.is_listed(field, FIELDS) then
-      problem.raise(file.path, "%s has the unknown field '%s'%s", name, field, suggest.hint(field, FIELDS))
+    if not values.is_listed(field, fields) then
+      problem.raise(file.path, "%s has the unknown field '%s'%s", name, field, suggest.hint(field, fields))
     end
   end
-  for _, field in ipairs(FIELDS) do
+  for _, field in ipairs(fields) do
     local read = WHOLE_FIELDS[field] and given.size or given.positive
     entry[field] = read(given, field, defaults[field])
   end
-  if entry.capability < 10 then
+  if entry.capability and entry.capability < 10 then
     given:refuse("capability", "the version without its dot, such as 90 for 9.0")
   end
   return entry
 end
 
 ---@param recipe Recipe
+---@return Config?
+local function file_of(recipe)
+  local path = recipe.settings.hardware.catalogue
+  return path and problem.at(recipe.where "hardware.catalogue", configs.read, path)
+end
+
+---@param recipe Recipe
 ---@return CatalogueEntry[] entries ours as corrected and extended by the recipe's file
 local function all_entries(recipe)
-  local path, ours = recipe.settings.hardware.catalogue, catalogue.entries
+  local file, ours = file_of(recipe), catalogue.entries
   local entries = table.move(ours, 1, #ours, 1, {})
-  if path then
-    local file = problem.at(recipe.where "hardware.catalogue", configs.read, path)
+  if file then
     for _, name in ipairs(json.keys(file.values)) do
       local index = find_entry(ours, name) or #entries + 1
-      entries[index] = read_entry(file, name, ours[index])
+      entries[index] = name ~= CPU.name and read_entry(file, name, ours[index]) or nil
     end
   end
   return entries
@@ -99,7 +108,8 @@ end
 ---@return CatalogueEntry
 function cards.installed(recipe, gpu)
   for _, entry in ipairs(all_entries(recipe)) do
-    if entry.driver_name and gpu.name:find(entry.driver_name) and not gpu.name:find " MIG " then
+    local is_listed = entry.driver_name and gpu.name:find(entry.driver_name) and not gpu.name:find " MIG "
+    if is_listed or entry.name == gpu.name then
       local memory_mib = gpu.memory_bytes // MIB
       local is_as_listed = memory_mib >= entry.memory_mib and memory_mib < SAME_SIZE * entry.memory_mib
       return is_as_listed and entry or with(entry, { memory_mib = memory_mib })
@@ -111,6 +121,23 @@ function cards.installed(recipe, gpu)
     name = gpu.name, capability = gpu.capability, memory_mib = gpu.memory_bytes // MIB,
     tflops = tflops, fp32_tflops = tflops / 4, gb_per_s = gpu.bytes_per_s / 1e9, link_gb_per_s = 11,
   })
+end
+
+---@param recipe Recipe
+---@return CatalogueEntry entry of CPU ranks, which has only their links
+function cards.cpu(recipe)
+  local file = file_of(recipe)
+  return file and file:get(CPU.name) and read_entry(file, CPU.name, CPU) or CPU
+end
+
+---@param entry CatalogueEntry
+---@return table? fields that a catalogue file must give to describe it
+function cards.given(entry)
+  local ours, given = catalogue.entries[find_entry(catalogue.entries, entry.name)] or {}, {}
+  for _, field in ipairs(FIELDS) do
+    given[field] = entry[field] ~= ours[field] and entry[field] or nil
+  end
+  return next(given) and given
 end
 
 return cards

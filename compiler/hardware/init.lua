@@ -25,6 +25,7 @@ local NCCL_BYTES, NCCL_GROUP_BYTES = 600 * MIB, 600 * MIB
 ---@field backend "cuda"|"cpu"
 ---@field name string
 ---@field measured boolean
+---@field given? table where it departs from our catalogue, which `qlrun --probe` keeps
 ---@field precision "bf16"|"fp16"|"fp32"|"fp8"
 ---@field least_capability? integer
 ---@field card_bytes? integer what the GPU has, whatever the cap
@@ -91,6 +92,7 @@ local function gpu_device(recipe, entry, settings)
     backend = "cuda",
     name = entry.name,
     measured = entry.measured or false,
+    given = cards.given(entry),
     precision = precision,
     least_capability = LEAST_CAPABILITIES[precision] or VOLTA,
     card_bytes = entry.memory_mib * MIB,
@@ -121,6 +123,7 @@ end
 ---@param capacity_bytes? integer
 ---@return Device
 local function cpu_device(recipe, capacity_bytes)
+  local entry = cards.cpu(recipe)
   return {
     backend = "cpu",
     name = "CPU",
@@ -138,9 +141,9 @@ local function cpu_device(recipe, capacity_bytes)
     load_bytes_per_s = 0.5e9,
     count = recipe.settings.hardware.count or 1,
     per_node = recipe.settings.hardware.count or 1,
-    peer_bytes_per_s = 3e9,
-    network_bytes_per_s = 3e9,
-    message_s = 30e-6,
+    peer_bytes_per_s = entry.peer_gb_per_s * 1e9,
+    network_bytes_per_s = entry.network_gb_per_s * 1e9,
+    message_s = entry.message_us * 1e-6,
     transport_bytes = 64 * MIB,
     group_bytes = 0,
   }

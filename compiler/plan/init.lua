@@ -7,6 +7,7 @@ local jobs = require "job"
 local manifests = require "plan.manifest"
 local problem = require "host.problem"
 local recipes = require "recipe"
+local slurm = require "plan.slurm"
 
 local planner = {}
 
@@ -30,6 +31,14 @@ function planner.choose(job, with_dumps)
   return chosen
 end
 
+---@param manifest table
+---@return table manifest
+---@return any ...
+local function with_slurm(manifest, ...)
+  manifest.summary.slurm = manifest.summary.fits and slurm.request(manifest) or nil
+  return manifest, ...
+end
+
 ---Reads a plan, or plans a recipe without writing anything or needing its weights or data.
 ---@param path string
 ---@param overrides string[]
@@ -39,12 +48,12 @@ end
 ---@return string? dumps
 function planner.inspect(path, overrides, with_dumps)
   if planner.is_plan(path, overrides) then
-    return graphs.read_plan(path)
+    return with_slurm(graphs.read_plan(path))
   end
   local job = jobs.open(recipes.load(path, overrides))
   jobs.estimate_data(job)
   local chosen = planner.choose(job, with_dumps)
-  return manifests.build(job, chosen, files.folder(path)), chosen.graphs, chosen.dumps
+  return with_slurm(manifests.build(job, chosen, files.folder(path)), chosen.graphs, chosen.dumps)
 end
 
 return planner

@@ -192,6 +192,7 @@ local function summary_of(job, chosen, training)
     choices = choices,
     costs = chosen.digest.costs,
     least = chosen.least,
+    snapshot_bytes = layout.ranks > 1 and chosen.derived[1].snapshot_bytes or nil,
     advice = chosen.advice,
     devices = devices_of(job, chosen),
     fingerprints = fingerprints.of(job, choices_of(chosen)),

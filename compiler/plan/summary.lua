@@ -3,6 +3,7 @@ local counted = require("data.summary").counted
 local json = require "native.json"
 local layouts = require "planner.layouts"
 local lengths = require "data.lengths"
+local slurm = require "plan.slurm"
 
 local report = {}
 
@@ -330,24 +331,13 @@ local function memory_sections(summary)
 end
 
 ---@param summary table
----@return integer bytes that the ranks of the fullest node take on its host
-local function node_host_bytes(summary)
-  local most, sum = 0, 0
-  for number, device in ipairs(summary.devices) do
-    sum = ((number - 1) % summary.layout.per_node > 0 and sum or 0) + device.host_bytes
-    most = math.max(most, sum)
-  end
-  return most
-end
-
----@param summary table
 ---@return Section
 local function layout_section(summary)
   local layout, shard = summary.layout, summary.costs.shard
   local nodes = ("%s of %d"):format(counted(#summary.devices // layout.per_node, "node"), layout.per_node)
   local rows = {
     { "chosen", summary.choices.layout, nodes },
-    { "host memory", report.size(node_host_bytes(summary)), "for all the ranks of a node" },
+    { "host memory", report.size(slurm.node_host_bytes(summary)), "for all the ranks of a node" },
   }
   rows[#rows + 1] = shard and { "gathering", ("%.1f%% of a step"):format(100 * shard.step_share) }
   for _, other in ipairs(summary.runners_up or {}) do
@@ -405,7 +395,9 @@ end
 ---@param manifest table
 ---@return string
 function report.explain(manifest)
+  local request = manifest.summary.slurm
   return report.headline(manifest) .. "\n" .. as_text(report.sections(manifest))
+    .. (request and ("\nFor Slurm\n%s\n"):format(table.concat(request.lines, "\n")) or "")
 end
 
 return report

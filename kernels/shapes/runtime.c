@@ -1,4 +1,6 @@
 // Checks of the ops that have no kernel.
+#include <string.h>
+
 #include "kernels/shapes/rules.h"
 
 const char *check_load(const load_args *args) {
@@ -7,6 +9,10 @@ const char *check_load(const load_args *args) {
     REQUIRE(is_flag(args->transposed), "transposed must be 0 or 1");
     REQUIRE(!args->group || !*args->group || (args->out.rows == 1 && args->rows > 0 && args->columns > 0),
             "a share is one row of a tensor whose shape is given");
+    REQUIRE(!strchr(args->name, '*') ||
+                (args->rows > 0 && args->rows <= INT32_MAX && args->columns > 0 &&
+                 args->columns <= INT32_MAX && args->first >= 0 && args->first <= MAX_ELEMENTS),
+            "many tensors must have a shape, and first lie within them");
     return NULL;
 }
 

@@ -117,22 +117,28 @@ static bool connect_ring(Cluster *cluster, Subgroup *subgroup, Error *error) {
             cluster_complete(cluster, cluster->transport->all_reduce(subgroup, value, 1, stream), error));
 }
 
-static void post_once(Cluster *cluster, const char *group, int64_t peer, bool sending) {
+static void post_once(Cluster *cluster, const char *group, int64_t peer, bool sending, Tensor first) {
     FOR_EACH (earlier, cluster->posts)
         if (earlier->subgroup == subgroup_of(cluster, group) && earlier->peer == peer &&
             earlier->sending == sending)
             return;
-    post(cluster, group, (Tensor){cluster->mailbox + cluster->posts.count, 1, 1, 1, DTYPE_U8}, peer, sending);
+    first.data = (char *)first.data + cluster->posts.count * tensor_bytes(first);
+    post(cluster, group, first, peer, sending);
 }
 
-// A byte to or from each peer that this rank's program names in the group.
-static bool connect_peers(Cluster *cluster, const Program *program, const char *group, Error *error) {
+void collectives_post_peers(Cluster *cluster, const Program *program, const char *group, void *memory,
+                            int64_t bytes) {
+    Tensor first = {memory, 1, bytes, bytes, DTYPE_U8};
     FOR_EACH (instruction, program->instructions) {
         if (instruction->op == OP_send && strcmp(instruction->send.group, group) == 0)
-            post_once(cluster, group, instruction->send.peer, true);
+            post_once(cluster, group, instruction->send.peer, true, first);
         if (instruction->op == OP_receive && strcmp(instruction->receive.group, group) == 0)
-            post_once(cluster, group, instruction->receive.peer, false);
+            post_once(cluster, group, instruction->receive.peer, false, first);
     }
+}
+
+static bool connect_peers(Cluster *cluster, const Program *program, const char *group, Error *error) {
+    collectives_post_peers(cluster, program, group, cluster->mailbox, 1);
     return collectives_issue(cluster, STREAM_COLLECTIVE, OP_exchange, &(Arguments){0}, error) &&
            cluster_complete(cluster, NULL, error);
 }

@@ -9,6 +9,10 @@
 // the transport's memory can be measured.
 bool collectives_connect(Cluster *cluster, const Plan *plan, Error *error);
 
+// Posts a message to or from each peer that the program names in the group. They lie end to end in `memory`.
+void collectives_post_peers(Cluster *cluster, const Program *program, const char *group, void *memory,
+                            int64_t bytes);
+
 // This rank's place in its subgroup of that group.
 int32_t collectives_member(const Cluster *cluster, const char *group);
 

@@ -54,6 +54,26 @@ const StoredTensor *sources_find(const Sources *sources, const load_fields *load
     return store ? store_find(store, load->name, wanted, error) : NULL;
 }
 
+const StoredTensor *sources_find_piece(const Sources *sources, const load_fields *load, int64_t piece,
+                                       Dtype dtype, Error *error) {
+    int64_t patterns = 1;
+    for (const char *at = load->name; (at = strstr(at, PIECE_SEPARATOR)); at += strlen(PIECE_SEPARATOR))
+        patterns++;
+    const char *start = load->name;
+    for (int64_t skipped = 0; skipped < piece % patterns; skipped++)
+        start = strstr(start, PIECE_SEPARATOR) + strlen(PIECE_SEPARATOR);
+    const char *end = strstr(start, PIECE_SEPARATOR) ? strstr(start, PIECE_SEPARATOR) : strchr(start, 0);
+    const char *star = memchr(start, '*', end - start);
+    char *name = star ? text_format("%.*s%jd%.*s", (int)(star - start), start, (intmax_t)(piece / patterns),
+                                    (int)(end - star - 1), star + 1)
+                      : text_format("%.*s", (int)(end - start), start);
+    load_fields one = *load;
+    one.name = name;
+    const StoredTensor *found = sources_find(sources, &one, dtype, error);
+    free(name);
+    return found;
+}
+
 bool sources_read_number(const Sources *sources, const load_number_fields *load, float *number,
                          Error *error) {
     const TensorStore *store = store_of(sources, load->source, load->name, error);
@@ -97,6 +117,18 @@ static bool note_once(Source *source, const StoredTensor *tensor, bool as_bytes,
     return ok;
 }
 
+// Those of a load that any member of its group reads.
+static Range pieces_of(const Plan *plan, const Instruction *instruction) {
+    const load_fields *load = &instruction->load;
+    if (!load_has_pieces(load->name))
+        return (Range){0, 1};
+    const char *group = instruction_group(instruction);
+    int64_t first = group ? 0 : load->first, each = load->rows * load->columns;
+    int64_t elements =
+        load->out.rows * load->out.columns * (group ? layout_group(&plan->layout, group)->size : 1);
+    return (Range){first / each, divide_up(first + elements, each)};
+}
+
 bool sources_check(const Sources *sources, const Plan *plan, Error *error) {
     bool ok = true;
     FOR_EACH (program, plan->programs)
@@ -106,9 +138,12 @@ bool sources_check(const Sources *sources, const Plan *plan, Error *error) {
             if (!ok || instruction->op != OP_load)
                 continue;
             Dtype dtype = program->buffers.items[instruction->load.out.buffer].dtype;
-            const StoredTensor *tensor = sources_find(sources, &instruction->load, dtype, error);
-            ok = tensor && note_once(sources_named(sources, instruction->load.source), tensor,
-                                     dtype == DTYPE_U8, error);
+            for (Range left = pieces_of(plan, instruction); ok && left.first < left.end; left.first++) {
+                const StoredTensor *tensor =
+                    sources_find_piece(sources, &instruction->load, (int64_t)left.first, dtype, error);
+                ok = tensor && note_once(sources_named(sources, instruction->load.source), tensor,
+                                         dtype == DTYPE_U8, error);
+            }
         }
     return ok;
 }

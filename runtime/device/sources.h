@@ -30,6 +30,9 @@ const char *source_adapter(const Source *source);                // its name; NU
 
 // The tensor that a load reads into a buffer of that type, or NULL and what is wrong.
 const StoredTensor *sources_find(const Sources *sources, const load_fields *load, Dtype dtype, Error *error);
+// Likewise, for one of those that its name stands for.
+const StoredTensor *sources_find_piece(const Sources *sources, const load_fields *load, int64_t piece,
+                                       Dtype dtype, Error *error);
 bool sources_read_number(const Sources *sources, const load_number_fields *load, float *number, Error *error);
 
 // Finds every load's tensor, so that a missing one shows before anything is allocated.

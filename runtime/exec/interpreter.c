@@ -79,6 +79,25 @@ static bool load(const Interpreter *interpreter, Stream stream, const load_args 
     return machine_load(interpreter->machine, stream, out, stored, first, error);
 }
 
+static bool load_pieces(const Interpreter *interpreter, const Instruction *instruction, Tensor out,
+                        Error *error) {
+    const load_fields *load = &instruction->load;
+    const char *group = instruction_group(instruction);
+    int64_t each = load->rows * load->columns, total = out.rows * out.columns;
+    int64_t first = group ? collectives_member(interpreter->cluster, group) * total : load->first;
+    for (int64_t done = 0, length; done < total; done += length) {
+        int64_t within = (first + done) % each;
+        length = MIN(each - within, total - done);
+        Tensor part = {(char *)out.data + done * dtype_bytes(out.dtype), 1, length, length, out.dtype};
+        const StoredTensor *stored =
+            sources_find_piece(interpreter->sources, load, (first + done) / each, out.dtype, error);
+        if (!stored || !machine_load(interpreter->machine, instruction->stream, part, stored, within, error))
+            return false;
+        pulse_beat(interpreter->cluster->pulse);
+    }
+    return true;
+}
+
 static bool copy_bytes(const Machine *machine, Stream stream, Tensor to, const void *from, Error *error) {
     return succeeded(machine->backend->transfer(machine->device, stream, to.data, from, tensor_bytes(to)),
                      error);
@@ -91,6 +110,8 @@ static bool issue(Execution *execution, const Instruction *instruction, const Ar
     Stream stream = instruction->stream;
     switch (instruction->op) {
     case OP_load: {
+        if (load_has_pieces(args->load.name))
+            return load_pieces(interpreter, instruction, args->load.out, error);
         const StoredTensor *stored =
             sources_find(interpreter->sources, &instruction->load, args->load.out.dtype, error);
         StoredTensor oriented = stored ? *stored : (StoredTensor){0};

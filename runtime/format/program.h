@@ -3,6 +3,8 @@
 #ifndef QLC_FORMAT_PROGRAM_H
 #define QLC_FORMAT_PROGRAM_H
 
+#include <string.h>
+
 #include "kernels/backend.h"
 #include "runtime/base/error.h"
 #include "runtime/base/memory.h"
@@ -193,6 +195,12 @@ bool views_equal(View a, View b);
 bool views_overlap(View a, View b); // exact for views of one stride; otherwise it errs toward true
 
 Attribute *instruction_attributes(const Instruction *instruction);
+
+// Whether a load's name stands for many tensors.
+#define PIECE_SEPARATOR " | "
+static inline bool load_has_pieces(const char *name) {
+    return strchr(name, '*');
+}
 
 // The group of ranks that it names, or NULL.
 const char *instruction_group(const Instruction *instruction);

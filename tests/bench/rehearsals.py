@@ -47,6 +47,10 @@ REHEARSALS = {
     "qwen3.5-27b": Rehearsal("qwen3.5-27b", steps=1),
     "gemma-4-31b": Rehearsal("gemma-4-31b", steps=1),
     "70b-two-cards": Rehearsal("clusters/70b-two-cards", steps=1),
+    "235b": Rehearsal("clusters/235b-small"),
+    "235b-streamed": Rehearsal(
+        "clusters/235b-small", ("parallel={shard=8}", "execution.stream_weights=true")
+    ),
     "128k": Rehearsal("long/128k", steps=1, least_tokens_per_s=3000),
     "million": Rehearsal("long/million", steps=1, least_tokens_per_s=0),
     "million-on-8": Rehearsal("long/million-on-8-small", steps=1),

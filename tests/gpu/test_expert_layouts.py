@@ -41,3 +41,23 @@ def test_bf16_is_close_to_one_gpu_and_repeats(alone):
     assert first.series("loss") == pytest.approx(expected.series("loss"), rel=5e-3)
     assert first.series("grad_norm") == pytest.approx(expected.series("grad_norm"), rel=5e-2)
     assert first.adapter_file.read_bytes() == second.adapter_file.read_bytes()
+
+
+def test_slices_are_streamed_from_the_host(alone):
+    (project, expected), pins = alone("sft"), ("execution.stream_weights=true", "execution.offload=true")
+    result = rehearse(project, "streamed", EXPERT_LAYOUTS["shard 2 x expert 2"], *pins)
+    assert_same_training(result, expected, project.start)
+
+
+def test_a_rehearsed_probe_times_every_collective_and_writes_nothing(tmp_path):
+    project = mixture_for(tmp_path, "sft")
+    project.compile(*layout_settings(EXPERT_LAYOUTS["expert 2 x pipeline 2"], gpu=True))
+    table = project.run("--probe", "--rehearse").stdout
+    print(table)
+    assert {line.split()[0] for line in table.splitlines()[1:]} == {
+        "all_gather",
+        "reduce_scatter",
+        "all_reduce",
+        "send",
+    }
+    assert not (tmp_path / "out/plan").exists()

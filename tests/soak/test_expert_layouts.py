@@ -1,11 +1,14 @@
 """`parallel.expert` beside every other axis and choice, on CPU ranks, learns what one device does."""
 
 import functools
+import signal
 
 import pytest
 from support.expert_layouts import EXPERT_LAYOUTS, mixture_for
 from support.layouts import LOSSES, assert_same_training, layout_settings, train
+from support.programs import ROOT, explain
 from support.quantized_model import convert_to_fp8, convert_to_mxfp4
+from support.ranks import QLRUN, Job
 from support.tiny_model import assert_gradients_match, first_step
 
 LATE = {"QLC_DELAY_ASYNC": "1"}
@@ -96,3 +99,23 @@ def test_results_are_summed_in_16_bits(alone, precision):
     job = (f"precision={precision}", "train.steps=3")
     result = train(project, f"spread-{precision}", *job, *layout_settings({"expert": 4}))
     assert result.series("loss") == pytest.approx(train(project, precision, *job).series("loss"), rel=5e-3)
+
+
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "has been frozen")])
+def test_a_dead_or_frozen_rank_ends_the_job(tmp_path, number, cause):
+    project = mixture_for(tmp_path, "sft")
+    project.compile("train.steps=1000000", *layout_settings(EXPERT_LAYOUTS["context 2 x expert 2"]))
+    with Job(QLRUN, "plan.bin", "--timeout", 10, cwd=tmp_path) as job:
+        job.wait_until_training()
+        job.signal_rank(3, number)
+        job.finish(1)
+        (message,) = job.messages()
+        assert message.startswith("qlrun: rank 3 on ") and cause in message
+
+
+def test_235_billion_parameters_fit_a_node_and_divided_experts_need_the_least_of_it():
+    recipe = ROOT / "recipes/clusters/235b.lua"
+    chosen, divided = explain(recipe), explain(recipe, "parallel={expert=8}")
+    assert chosen["parameters"]["total"] == 235_093_634_560
+    assert chosen["predicted_tokens_per_s"] * 1.01 >= divided["predicted_tokens_per_s"]
+    assert explain(recipe, "hardware.memory=20GiB")["layout"]["expert"] > 1

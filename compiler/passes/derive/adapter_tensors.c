@@ -44,6 +44,15 @@ int32_t adapter_store(Graph *graph, const Adapter *adapter, const AdapterTensor 
                                            .value = stored, .exact = tensor->exact, .trained = trained});
 }
 
+// One of Pieces' names, for an expert and with a suffix.
+static const char *piece_name(Graph *graph, const char *pattern, int64_t expert, const char *suffix) {
+    const char *star = strchr(pattern, '*');
+    if (!star)
+        return program_text(&graph->program, "%s%s", pattern, suffix);
+    return program_text(&graph->program, "%.*s%d%s%s", (int)(star - pattern), pattern, (int)expert, star + 1,
+                        suffix);
+}
+
 // An expert's pieces have their A's one under the other, and their B's along a diagonal.
 void load_adapter_pieces(Graph *graph, const Adapter *adapter, const AdapterTarget *target,
                          ParameterRole role, View out) {

@@ -70,36 +70,24 @@ static const char *in_files(const Parameter *weight, const char *name) {
     return name + strlen(weight->checkpoint.prefix);
 }
 
-const char *piece_name(Graph *graph, const char *pattern, int64_t expert, const char *suffix) {
-    const char *star = strchr(pattern, '*');
-    if (!star)
-        return program_text(&graph->program, "%s%s", pattern, suffix);
-    return program_text(&graph->program, "%.*s%d%s%s", (int)(star - pattern), pattern, (int)expert, star + 1,
-                        suffix);
-}
-
 // Fills `out`, a matrix or a list, in equal parts from the weight's tensors, or from those with their names
 // and a suffix.
 static void load_pieces(Graph *graph, const Parameter *weight, const char *suffix, View out) {
     const Pieces *pieces = &weight->pieces;
-    bool is_fused = !strchr(pieces->names[0], '*');
-    int64_t count = is_fused ? 1 : weight->experts * pieces->count;
-    for (int64_t i = 0; i < count; i++) {
-        View part = out.rows == 1 ? view_columns(out, i * out.columns / count, out.columns / count)
-                                  : view_rows(out, i * out.rows / count, out.rows / count);
-        const char *pattern = pieces->names[i % pieces->count];
-        load_fields load = {.out = part,
-                            .source = weight->checkpoint.source,
-                            .name =
-                                piece_name(graph, pattern, weight->first_expert + i / pieces->count, suffix)};
-        if (is_fused && weight->stored_experts) {
-            int64_t elements = out.rows * out.columns / weight->experts; // of each expert
-            load.columns = graph_buffer(graph, out)->dtype == DTYPE_U8 ? elements : out.columns;
-            load.rows = weight->stored_experts * elements / load.columns;
-            load.first = weight->first_expert * elements;
-        }
-        graph_emit(graph, (Instruction){.op = OP_load, .load = load});
+    load_fields load = {out, weight->checkpoint.source, .name = ""};
+    for (int i = 0; i < pieces->count; i++)
+        load.name = program_text(&graph->program, "%s%s%s%s", load.name, i ? PIECE_SEPARATOR : "",
+                                 pieces->names[i], suffix);
+    int64_t elements = out.rows * out.columns / MAX(weight->experts, 1); // of each expert
+    if (load_has_pieces(load.name)) {
+        load.columns = out.rows == 1 ? elements / pieces->count : out.columns;
+        load.rows = elements / pieces->count / load.columns;
+    } else if (weight->stored_experts) {
+        load.columns = graph_buffer(graph, out)->dtype == DTYPE_U8 ? elements : out.columns;
+        load.rows = weight->stored_experts * elements / load.columns;
     }
+    load.first = weight->first_expert * elements;
+    graph_emit(graph, (Instruction){.op = OP_load, .load = load});
 }
 
 static void load_transposed_stack(Graph *graph, const Parameter *weight, View out) {

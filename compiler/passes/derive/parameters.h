@@ -17,9 +17,6 @@ typedef struct {
 StackReader stack_reader_open(Graph *graph, const Parameter *stack);
 View stack_reader_emit(Graph *graph, const StackReader *reader, int32_t first_expert);
 
-// One of Pieces' names, for an expert and with a suffix.
-const char *piece_name(Graph *graph, const char *pattern, int64_t expert, const char *suffix);
-
 // Each gives its values in the compute type, however it is kept. The second copies them only if it must.
 void stage_parameter(Graph *graph, const Parameter *parameter, View out);
 View emit_dense(Graph *graph, const Parameter *parameter);

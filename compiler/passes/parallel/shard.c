@@ -56,12 +56,20 @@ void bundle_weights(Pass *pass) {
 
 void load_in_slices(Graph *graph, Instruction *load, View whole, int64_t members, const char *group) {
     load_fields *op = &load->load;
-    op->rows = op->out.rows;
-    op->columns = op->out.columns;
+    if (!load_has_pieces(op->name)) {
+        op->rows = op->out.rows;
+        op->columns = op->out.columns;
+    }
     op->group = group;
     op->out = graph_temporary_like(graph, shape_with_columns(whole, whole.columns / members));
     graph_follow(graph, load);
     EMIT(graph, all_gather, .x = op->out, .out = whole, .group = group);
+}
+
+// Many tensors have no end at which a slice's padding would stop.
+static bool can_slice(const Pass *pass, const Instruction *load) {
+    View out = load->load.out;
+    return !load_has_pieces(load->load.name) || padded(pass, out).columns == out.rows * out.columns;
 }
 
 static void share_reading(Pass *pass, Instruction *load, View whole) {
@@ -73,7 +81,7 @@ static void share_reading_for(Pass *pass, const Instruction *quantizing) {
     Graph *graph = pass->graph;
     FOR_EACH_OPERAND (view, role, quantizing) {
         Instruction *load = role->read ? uses_writer(pass->uses, *view, OP_load) : NULL;
-        if (!load || instruction_group(load) || !graph_is_temporary(graph, *view))
+        if (!load || instruction_group(load) || !graph_is_temporary(graph, *view) || !can_slice(pass, load))
             continue;
         View whole = graph_temporary_like(graph, padded(pass, load->load.out));
         UseList reads = uses_reads(pass->uses, *view); // the loop changes *view too
@@ -83,15 +91,6 @@ static void share_reading_for(Pass *pass, const Instruction *quantizing) {
     }
 }
 
-// A stack may be loaded in pieces, which leave no room for padding between them.
-static bool has_room(const Pass *pass, UseList writes, const Use *own) {
-    View room = padded(pass, *own->view);
-    FOR_EACH (write, writes)
-        if (write->view->offset > room.offset && write->view->offset < view_end(room))
-            return false;
-    return view_end(room) <= pass->choices->shards * graph_buffer(pass->graph, room)->columns;
-}
-
 // The bundle is made whole on every member, as on one device, and each then keeps its slice.
 static Remote keep_slice(Pass *pass, View bundle) {
     Graph *graph = pass->graph;
@@ -99,17 +98,13 @@ static Remote keep_slice(Pass *pass, View bundle) {
     View whole = graph_temporary_like(graph, bundle);
     View slice = graph_persistent(graph, graph_buffer(graph, bundle)->dtype, USE_WEIGHTS,
                                   shape_fixed(1, bundle.columns));
-    bool *roomy = allocate(writes.count, sizeof *roomy);
-    FOR_EACH (write, writes)
-        roomy[write - writes.items] = has_room(pass, writes, write);
     FOR_EACH (write, writes) {
         write->view->buffer = whole.buffer;
         if (write->instruction->op != OP_load)
             share_reading_for(pass, write->instruction);
-        else if (roomy[write - writes.items])
+        else if (can_slice(pass, write->instruction))
             share_reading(pass, write->instruction, padded(pass, *write->view));
     }
-    free(roomy);
     graph_follow(graph, writes.items[writes.count - 1].instruction);
     graph->site.module = "";
     EMIT(graph, share, .x = whole, .out = slice, .group = group_name(pass));
