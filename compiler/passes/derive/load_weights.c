@@ -225,10 +225,9 @@ static Parameter part_of_stack(const StackReader *reader, int32_t first) {
 }
 
 // What the part has of a list with a number for every so many elements of the stack.
-static View share_of(const Parameter *part, View list, int64_t period) {
-    int64_t elements = part->exact.rows * part->exact.columns;
-    return view_columns(list, elements / part->experts * part->first_expert / period,
-                        divide_up(elements, period));
+static View share_of(const Parameter *stack, const Parameter *part, View list, int64_t period) {
+    int64_t each = stack->exact.rows / stack->experts * stack->exact.columns;
+    return view_columns(list, each * part->first_expert / period, divide_up(each * part->experts, period));
 }
 
 StackReader stack_reader_open(Graph *graph, const Parameter *stack) {
@@ -246,7 +245,7 @@ StackReader stack_reader_open(Graph *graph, const Parameter *stack) {
     for (int32_t first = 0; first < stack->experts; first += reader.step) {
         Parameter part = part_of_stack(&reader, first);
         Storage parts = add_parts(graph, &part);
-        parts.scales = share_of(&part, scales, NF4_BLOCK);
+        parts.scales = share_of(stack, &part, scales, NF4_BLOCK);
         quantize_on_loading(graph, &part, &parts);
     }
     EMIT(graph, quantize_scales, scales, reader.shared.scales, reader.shared.group_scales,
@@ -263,8 +262,8 @@ View stack_reader_emit(Graph *graph, const StackReader *reader, int32_t first_ex
     }
     Storage parts = add_parts(graph, &part);
     quantize_on_loading(graph, &part, &parts);
-    parts.scales = share_of(&part, reader->shared.scales, NF4_BLOCK);
-    parts.group_scales = share_of(&part, reader->shared.group_scales, NF4_BLOCK * NF4_GROUP);
+    parts.scales = share_of(reader->stack, &part, reader->shared.scales, NF4_BLOCK);
+    parts.group_scales = share_of(reader->stack, &part, reader->shared.group_scales, NF4_BLOCK * NF4_GROUP);
     parts.offset = reader->shared.offset;
     dequantize(graph, &part, &parts, out);
     return out;
