@@ -184,6 +184,27 @@ static void step_cases(void) {
         dense(DTYPE_F32, 1, 3), .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .clip = 1);
 }
 
+// One projection with its adapter, for a new token of each of `rows` sequences.
+static void decoding_case(int64_t rows, int64_t inputs, int64_t outputs) {
+    char label[64];
+    snprintf(label, sizeof label, "%ld rows, %ld x %ld", rows, outputs, inputs);
+    int64_t blocks = outputs * inputs / NF4_BLOCK;
+    RUN(decode_linear, label, dense(DTYPE_BF16, rows, inputs),
+        .codes0 = dense(DTYPE_U8, 1, outputs * inputs / 2), dense(DTYPE_U8, 1, blocks),
+        dense(DTYPE_F32, 1, blocks / NF4_GROUP), dense(DTYPE_F32, 1, 1), .a = dense(DTYPE_BF16, RANK, inputs),
+        dense(DTYPE_BF16, outputs, RANK), .out = dense(DTYPE_BF16, rows, outputs), .alpha = 1);
+}
+
+static void generation_cases(int64_t rows) {
+    decoding_case(rows, HIDDEN, HIDDEN);
+    decoding_case(rows, HIDDEN, (int64_t)2 * MLP);
+    decoding_case(rows, MLP, HIDDEN);
+    char label[64];
+    snprintf(label, sizeof label, "%ld rows", rows);
+    RUN(sample, label, dense(DTYPE_BF16, rows, VOCABULARY), dense(DTYPE_I32, rows, 2),
+        .tokens = dense(DTYPE_I32, rows, 1), dense(DTYPE_F32, rows, 1), .temperature = 1, .top_p = 1);
+}
+
 // The matmuls of `count` adapters with their common input.
 static void dropout_cases(int64_t tokens, int64_t inputs, int count, int rank) {
     char label[64];
@@ -316,6 +337,9 @@ int main(int count, char **words) {
     weight_cases(MLP, HIDDEN);
     layer_cases();
     step_cases();
+    generation_cases(1);
+    generation_cases(64);
+    generation_cases(256);
     for (int sites = 1; sites <= MAX_DROPOUT_SITES; sites++)
         dropout_cases(TOKENS, HIDDEN, sites, RANK);
     dropout_cases(TOKENS, MLP, 1, RANK);
