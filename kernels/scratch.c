@@ -2,11 +2,14 @@
 #include "kernels/attention_scratch.h"
 #include "kernels/generation/linear.h"
 #include "kernels/generation/sampling.h"
-#include "kernels/ops.h"
+#include "kernels/narrow.h"
 #include "kernels/recurrent/delta_rule.h"
 
 // cuBLAS's documentation recommends this workspace for Hopper.
 enum { MATMUL_WORKSPACE_BYTES = 32 << 20 };
+
+// For each element of whole tiles, were a gate to give every tile a block.
+enum { SWEPT_BYTES = 32 };
 
 // A double for each block, on any card.
 enum { SUM_SQUARES_BYTES = 8 << 10 };
@@ -22,7 +25,17 @@ ScratchNeed op_scratch(Op op, const Arguments *args) {
     switch (op) {
     case OP_matmul:
     case OP_matmul_fp8:
+    case OP_narrow_backward:
+    case OP_gated_narrow:
         return (ScratchNeed){0, MATMUL_WORKSPACE_BYTES};
+    case OP_gated_narrow_backward: {
+        const gated_narrow_backward_args *gate = &args->gated_narrow_backward;
+        int64_t rows = gate->dy.rows < LEAST_SLAB_ROWS ? gate->dy.rows : LEAST_SLAB_ROWS;
+        int64_t least = restores_in_scratch(gate) ? rows * slab_row_bytes(gate) : 0;
+        int64_t useful = SWEPT_BYTES * (gate->dy.rows + 16) * (gate->dy.columns + 512);
+        useful = useful < MATMUL_WORKSPACE_BYTES ? useful : MATMUL_WORKSPACE_BYTES;
+        return (ScratchNeed){least, least > useful ? least : useful};
+    }
     case OP_attention: {
         int64_t bytes = attention_list_bytes(args->attention.q.rows, args->attention.segments.rows);
         return (ScratchNeed){bytes, bytes};

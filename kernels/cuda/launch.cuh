@@ -5,6 +5,7 @@
 
 #include <cuda_runtime.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "kernels/ops.h"
@@ -32,6 +33,12 @@ struct Launch {
     int shared_bytes_limit; // for one block, once cudaFuncSetAttribute has allowed it
     MatmulLibrary *matmul;
 };
+
+// So that a Hopper can test what other cards run.
+inline bool portable_kernels_forced() {
+    static const char *value = getenv("QLC_PORTABLE_KERNELS");
+    return value && strcmp(value, "1") == 0;
+}
 
 #define OP(name, ...) const char *cuda_##name(const name##_args &op, const Launch &launch);
 #define RUNTIME_OP(...)

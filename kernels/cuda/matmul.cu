@@ -12,6 +12,7 @@
 
 #include "kernels/cuda/grid.cuh"
 #include "kernels/fp8.h"
+#include "kernels/narrow.h"
 
 namespace {
 
@@ -275,7 +276,9 @@ static const char *try_library(const matmul_args &op, Scales scales, const Launc
 
 const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
     bool done = false;
-    TRY(try_library(op, {}, launch, done));
+    TRY(try_narrow_matmul(op, launch, done));
+    if (!done)
+        TRY(try_library(op, {}, launch, done));
     return done ? nullptr : matmul_plain(op, launch);
 }
 
@@ -284,8 +287,8 @@ constexpr double MAX_PLAIN_FP8_WORK = 0x1p31;
 
 static const char *matmul_fp8_plain(const matmul_fp8_args &op, const Launch &launch) {
     if ((double)op.a.rows * (double)op.a.columns * (double)op.b.rows > MAX_PLAIN_FP8_WORK)
-        return "cuBLASLt has no such FP8 matmul here: it takes a Hopper GPU and a build with CUDA 12.9 or "
-               "later; use precision = \"bf16\"";
+        return "cuBLASLt has no such FP8 matmul here: it takes an Ada, Hopper or Blackwell GPU; use "
+               "precision = \"bf16\"";
     View<uint8_t> a = view<uint8_t>(op.a), b = view<uint8_t>(op.b);
     AnyView a_scales(op.a_scales), b_scales(op.b_scales), addend(op.addend), out(op.out);
     float alpha = (float)op.alpha;
@@ -298,6 +301,53 @@ static const char *matmul_fp8_plain(const matmul_fp8_args &op, const Launch &lau
     });
 }
 
+static const char *apply_scales(const Tensor &unscaled, const matmul_fp8_args &op, const Launch &launch) {
+    AnyView sums(unscaled);
+    View<bf16> addend = view<bf16>(op.addend), out = view<bf16>(op.out);
+    View<float> a_scales = view<float>(op.a_scales), b_scales = view<float>(op.b_scales);
+    return for_each_pack(launch, op.out, [=] __device__(int64_t row, int64_t column) {
+        Floats values = sums.load(row, column);
+        Pack<float> scales = b_scales.load(0, column);
+        Pack<bf16> added = addend.load(row, column);
+        float scale = a_scales.at(row);
+        out.store(row, column, floats_of([&](int i) { return values[i] * scale * scales[i] + added[i]; }));
+    });
+}
+
+// Only Hopper's cuBLASLt takes a scale for each row, so elsewhere they are applied afterwards. They are
+// powers of two, and round nothing. Sums that have yet to gain an addend wait in fp32, a block at a time, in
+// half of the scratch.
+static const char *try_scaling_afterwards(const matmul_fp8_args &op, const Launch &launch, bool &done) {
+    constexpr int64_t BLOCK_COLUMNS = 4096, TILE_ROWS = 256;
+    bool waits = op.addend.columns > 0;
+    int64_t width = waits ? std::min(op.out.columns, BLOCK_COLUMNS) : op.out.columns;
+    int64_t height = waits ? op.scratch.columns / 2 / (width * 4) / TILE_ROWS * TILE_ROWS : op.out.rows;
+    Tensor workspace = some_columns(op.scratch, waits ? height * width * 4 : 0, op.scratch.columns);
+    for (int64_t top = 0; height > 0 && top < op.out.rows; top += height) {
+        for (int64_t left = 0; left < op.out.columns; left += width) {
+            auto block = [&](const Tensor &t) {
+                return some_columns(some_rows(t, top, height), left, width);
+            };
+            matmul_fp8_args part = {some_rows(op.a, top, height),
+                                    some_rows(op.a_scales, top, height),
+                                    some_rows(op.b, left, width),
+                                    some_columns(op.b_scales, left, width),
+                                    block(op.addend),
+                                    block(op.out),
+                                    workspace,
+                                    op.alpha};
+            Tensor sums =
+                waits ? Tensor{op.scratch.data, part.out.rows, part.out.columns, width, DTYPE_F32} : part.out;
+            done = false;
+            TRY(try_library({part.a, part.b, {}, sums, workspace, false, true, op.alpha}, {}, launch, done));
+            if (!done)
+                return top + left > 0 ? "cuBLASLt has no algorithm for the end of an FP8 matmul" : nullptr;
+            TRY(apply_scales(sums, part, launch));
+        }
+    }
+    return nullptr;
+}
+
 // cuBLASLt takes FP8 only in this layout, and only in whole 16-byte vectors.
 const char *cuda_matmul_fp8(const matmul_fp8_args &op, const Launch &launch) {
     Scales scales = {(const float *)op.a_scales.data, (const float *)op.b_scales.data};
@@ -306,8 +356,10 @@ const char *cuda_matmul_fp8(const matmul_fp8_args &op, const Launch &launch) {
                       (op.a.rows == 1 || op.a_scales.stride == 1) &&
                       ((uintptr_t)scales.a | (uintptr_t)scales.b) % 16 == 0;
     bool done = false;
-    if (in_vectors && CUDART_VERSION >= 12090 && launch.capability == HOPPER)
+    if (in_vectors && CUDART_VERSION >= 12090 && launch.capability == HOPPER && !portable_kernels_forced())
         TRY(try_library({op.a, op.b, op.addend, op.out, op.scratch, false, true, op.alpha}, scales, launch,
                         done));
+    if (in_vectors && !done)
+        TRY(try_scaling_afterwards(op, launch, done));
     return done ? nullptr : matmul_fp8_plain(op, launch);
 }

@@ -43,6 +43,9 @@ Work op_work(Op op, const Arguments *args, double keys_per_query) {
     case OP_decode_linear:
         work.flops = 2 * elements(args->decode_linear.x) * args->decode_linear.out.columns;
         break;
+    case OP_narrow_backward:
+        work.flops = 4 * elements(args->narrow_backward.b) * args->narrow_backward.dy.rows;
+        break;
     case OP_grouped_matmul:
         work.flops = 2 * elements(args->grouped_matmul.out) *
                      (double)(args->grouped_matmul.a.columns + args->grouped_matmul.narrow.columns);

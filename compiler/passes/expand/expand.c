@@ -63,21 +63,35 @@ static void add_to_gradient(Graph *graph, View trained, View left, View right) {
     EMIT(graph, matmul, left, right, total, total, .transpose_a = 1, .alpha = 1);
 }
 
+static void emit_through_b(Expander *expander, const linear_backward_fields *op, Terms run, View du) {
+    Graph *graph = expander->graph;
+    const Projection *first = &graph_linear(graph, op->index)->projections.items[run.items->projection];
+    const Parameter *b = graph_parameter(graph, run.items->b);
+    double ends[MAX_NARROW_PARTS];
+    int64_t outputs = 0;
+    for (size_t i = 0; i < run.count; i++)
+        ends[i] = (double)(outputs += first[i].outputs);
+    graph->site.module = first->module;
+    View dy = view_columns(op->dy, first->first, outputs), narrow = columns_of(op->narrow, run),
+         operand = view_rows(operand_of(expander, run.items->b), 0, outputs);
+    if (expander->fuse && shares_reading(b)) {
+        EMIT(graph, narrow_backward, dy, operand, narrow, du,
+             graph_gradient(graph, view_rows(b->value, 0, outputs)),
+             .ends = program_numbers(&graph->program, ends, (int64_t)run.count), .alpha = run.items->scale);
+        return;
+    }
+    EMIT(graph, matmul, .a = dy, .b = operand, .out = du, .alpha = run.items->scale);
+    if (b->trained)
+        add_to_gradient(graph, b->value, dy, narrow);
+}
+
 // The gradient of `narrow`, scaled, and of the trained B's.
 static View emit_narrow_gradient(Expander *expander, const linear_backward_fields *op, Terms all) {
     Graph *graph = expander->graph;
     const Linear *linear = graph_linear(graph, op->index);
     View du = linear_narrow(graph, linear, op->dy);
-    FOR_EACH_RUN (one, graph, all, ONE_EACH) {
-        const Projection *projection = &linear->projections.items[one.items->projection];
-        const Parameter *b = graph_parameter(graph, one.items->b);
-        graph->site.module = projection->module;
-        View dy = view_columns(op->dy, projection->first, projection->outputs),
-             operand = operand_of(expander, one.items->b);
-        EMIT(graph, matmul, .a = dy, .b = operand, .out = columns_of(du, one), .alpha = one.items->scale);
-        if (b->trained)
-            add_to_gradient(graph, b->value, dy, columns_of(op->narrow, one));
-    }
+    FOR_EACH_RUN (run, graph, all, expander->fuse ? SAME_SCALE | STACKED_B : ONE_EACH)
+        emit_through_b(expander, op, run, columns_of(du, run));
     graph->site.module = linear->projections.items->module;
     return du;
 }

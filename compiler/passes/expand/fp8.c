@@ -73,39 +73,13 @@ static void encode_weight(Graph *graph, const BlockMatmul *matmul, const Project
     }
 }
 
-// Has the gate that writes the left factor encode it too, which spares reading a layer's widest values again.
-static bool encode_in_gate(const Graph *graph, View wide, View codes, View scales) {
-    Instruction *writer = uses_writes(&graph->uses, wide).items[0].instruction;
-    gated_fields *gate = &writer->gated;
-    gated_backward_fields *gradient = &writer->gated_backward;
-    int64_t half = wide.columns / 2;
-    if (writer->region != graph->site.region)
-        return false;
-    if (writer->op == OP_gated && !gate->codes.buffer && views_equal(gate->out, wide)) {
-        gate->codes = view_columns(codes, 0, wide.columns);
-        gate->scales = scales;
-        return true;
-    }
-    if (writer->op == OP_gated_backward && !gradient->codes.buffer &&
-        views_equal(gradient->dgate, view_columns(wide, 0, half)) &&
-        views_equal(gradient->dup, view_columns(wide, half, half))) {
-        gradient->codes = view_columns(codes, 0, wide.columns);
-        gradient->scales = scales;
-        return true;
-    }
-    return false;
-}
-
 void emit_fp8_matmul(Graph *graph, const BlockMatmul *matmul, Fp8Scales *scales) {
     int64_t split = matmul->folded.columns, outputs = matmul->out.columns;
     int64_t inner = matmul->wide.columns + FP8_SPLIT_COLUMNS * split;
     View largest = frozen_largest(graph, matmul, scales), adapters = {0}, split_codes = {0};
     View a = join_allocate(graph, DTYPE_U8, shape_with_columns(matmul->left, inner));
     View a_scales = graph_temporary(graph, DTYPE_F32, shape_with_columns(matmul->left, 1));
-    if (!encode_in_gate(graph, matmul->wide, a, a_scales))
-        EMIT(graph, quantize_fp8, matmul->left, a, a_scales, .split = split);
-    else if (split)
-        EMIT(graph, complete_fp8, matmul->left, a, a_scales, .split = split);
+    EMIT(graph, quantize_fp8, matmul->left, a, a_scales, .split = split);
 
     View b = join_allocate(graph, DTYPE_U8, shape_fixed(outputs, inner));
     View b_scales = graph_temporary_like(graph, largest);

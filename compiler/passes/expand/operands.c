@@ -27,6 +27,14 @@ View operand_of(Expander *expander, int32_t index) {
     return operand;
 }
 
+// As narrow_backward takes them: of consecutive projections, and one under the other.
+static bool stacks_b(const Graph *graph, Terms run, const LowRank *next) {
+    const Parameter *above = graph_parameter(graph, next[-1].b), *b = graph_parameter(graph, next->b);
+    return run.count < MAX_NARROW_PARTS && next->projection == next[-1].projection + 1 &&
+           shares_reading(above) &&
+           views_equal(view_rows(above->value, above->value.rows, b->value.rows), b->value);
+}
+
 static bool goes_with(const Graph *graph, Terms run, const LowRank *next, Likeness likeness) {
     const LowRank *first = run.items;
     bool kernel_takes_it =
@@ -34,6 +42,7 @@ static bool goes_with(const Graph *graph, Terms run, const LowRank *next, Likene
     bool masks_agree = next->dropout == first->dropout && (next->dropout == 0 || kernel_takes_it);
     return !(likeness & ONE_EACH) && (!(likeness & SAME_SCALE) || next->scale == first->scale) &&
            (!(likeness & SAME_MASKS) || masks_agree) &&
+           (!(likeness & STACKED_B) || stacks_b(graph, run, next)) &&
            (!(likeness & SAME_BUFFER) || a_of(graph, next)->trained == a_of(graph, first)->trained);
 }
 

@@ -3,6 +3,7 @@
 #define QLC_EXPAND_OPERANDS_H
 
 #include "compiler/passes/derive/parameters.h"
+#include "kernels/narrow.h"
 
 // A region's trained parameters of one role lie together. Each is so small that a launch of its own would
 // cost more than its bytes, so a block converts them to the compute type all at once.
@@ -34,7 +35,7 @@ typedef struct {
     int64_t first, columns;
 } Terms;
 
-typedef enum { ONE_EACH = 1, SAME_SCALE = 2, SAME_MASKS = 4, SAME_BUFFER = 8 } Likeness;
+typedef enum { ONE_EACH = 1, SAME_SCALE = 2, SAME_MASKS = 4, SAME_BUFFER = 8, STACKED_B = 16 } Likeness;
 
 Terms terms_of(const Graph *graph, const Linear *linear);
 
@@ -44,6 +45,11 @@ bool next_run(const Graph *graph, Terms all, Likeness likeness, Terms *run);
 
 static inline const Parameter *a_of(const Graph *graph, const LowRank *term) {
     return graph_parameter(graph, term->a);
+}
+
+// Whether one reading of dy can give both the gradient of this B and that of its narrow input.
+static inline bool shares_reading(const Parameter *b) {
+    return b->trained && b->value.columns <= MAX_SHARED_RANK;
 }
 
 static inline View columns_of(View narrow, Terms run) {

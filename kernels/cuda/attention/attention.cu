@@ -1,6 +1,4 @@
 // The two attention ops: each describes its problem and picks a family of kernels by a fixed rule.
-#include <stdlib.h>
-
 #include "kernels/attention_scratch.h"
 #include "kernels/cuda/attention/hopper.cuh"
 
@@ -48,17 +46,12 @@ bool suits_tensor_cores(const Problem &problem, const Launch &launch) {
     return problem.out.aligned && has_tensor_cores_for(problem.out.dtype, launch) && problem.scale > 0;
 }
 
-bool portable_kernels_forced() {
-    const char *value = getenv("QLC_PORTABLE_KERNELS");
-    return value && strcmp(value, "1") == 0;
-}
-
 bool suits_hopper(const Problem &problem, const Launch &launch) {
-    static const bool forced_off = portable_kernels_forced();
     for (const Operands &side : problem.sides)
         if (side.scored.stride < side.scored.columns || side.weighed.stride < side.weighed.columns)
             return false;
-    return !forced_off && problem.cap == 0 && !problem.dropout.active() && hopper_available(launch);
+    return !portable_kernels_forced() && problem.cap == 0 && !problem.dropout.active() &&
+           hopper_available(launch);
 }
 
 } // namespace

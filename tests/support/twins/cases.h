@@ -38,6 +38,7 @@ void cases_add_attention(Cases *cases, Op op);
 void cases_add_recurrent(Cases *cases, Op op);  // none for other ops
 void cases_add_experts(Cases *cases, Op op);    // likewise
 void cases_add_generation(Cases *cases, Op op); // likewise
+void cases_add_narrow(Cases *cases, Op op);     // likewise
 void cases_add_fp8(Cases *cases, Op op);        // likewise
 
 static inline Tensor shaped(Dtype dtype, int64_t rows, int64_t columns) {

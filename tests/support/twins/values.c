@@ -144,7 +144,12 @@ static Tolerance tolerance_of(Op op) {
     case OP_rmsnorm:
     case OP_rmsnorm_backward: // an fp32 sum, and n is rounded before out is
         return (Tolerance){.noise = 2e-6, .steps = 2};
+    case OP_gated_narrow:
+    case OP_gated_narrow_backward: // a gate's result may round the other way, which moves the sums that it is
+                                   // in
+        return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 1};
     case OP_matmul:
+    case OP_narrow_backward:
     case OP_grouped_matmul:
     case OP_grouped_outer:
     case OP_dropout_matmul:
@@ -194,6 +199,8 @@ static Yardstick yardstick_of(Op op, const Values *values, int operand) {
     Matrix output = values->operands[operand];
     if (op == OP_delta_rule)
         return (Yardstick){values->delta_rule.out.dtype, output.columns};
+    if (op == OP_gated_narrow_backward)
+        return (Yardstick){values->gated_narrow_backward.dx.dtype, output.columns};
     bool by_heads = op == OP_delta_rule_backward && operand == op_operand_named(op, "dqkv");
     return (Yardstick){output.dtype, by_heads ? values->delta_rule_backward.key_size : output.columns};
 }

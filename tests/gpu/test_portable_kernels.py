@@ -1,4 +1,4 @@
-"""Attention's tests again on the kernels of cards other than Hopper, which a Hopper would never choose."""
+"""Attention's and FP8's tests again on the kernels of other cards, which a Hopper would never choose."""
 
 import os
 import subprocess
@@ -9,7 +9,13 @@ from support.programs import BUILD
 
 
 @pytest.mark.parametrize(
-    "command", ["test_twins attention", "test_twins attention_backward", "test_large_attention"]
+    "command",
+    [
+        "test_twins attention",
+        "test_twins attention_backward",
+        "test_large_attention",
+        "test_twins matmul_fp8",
+    ],
 )
 def test_portable_kernels(command):
     program, *cases = command.split()

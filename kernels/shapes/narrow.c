@@ -1,0 +1,47 @@
+// Checks of the ops that hold an adapter's narrow matmuls.
+#include "kernels/narrow.h"
+
+#include "kernels/shapes/rules.h"
+
+const char *check_narrow_backward(const narrow_backward_args *args) {
+    const Numbers *ends = args->ends;
+    Tensor dy = args->dy, b = args->b;
+    REQUIRE(ends && ends->count >= 1 && ends->count <= MAX_NARROW_PARTS, "there must be 1 to 4 parts");
+    for (int64_t i = 0; i < ends->count; i++)
+        REQUIRE(ends->values[i] > (i ? ends->values[i - 1] : 0) && ends->values[i] == floor(ends->values[i]),
+                "ends must be ascending whole numbers");
+    REQUIRE(ends->values[ends->count - 1] == (double)dy.columns, "the last part must end with dy");
+    REQUIRE(is_float(dy) && b.dtype == dy.dtype && b.rows == dy.columns,
+            "b must be [dy's columns, rank], of its type");
+    REQUIRE(is(args->narrow, dy.dtype, dy.rows, ends->count * b.columns) &&
+                alike(args->dnarrow, args->narrow),
+            "narrow and dnarrow must be [rows, parts * rank], of dy's type");
+    REQUIRE(is(args->db, DTYPE_F32, b.rows, b.columns), "db must be f32, of b's shape");
+    return NULL;
+}
+
+const char *check_gated_narrow(const gated_narrow_args *args) {
+    gated_args gate = bare_gate_of(args);
+    matmul_args matmul = projecting(args->out, args->a, args->narrow, no_tensor(), args->alpha);
+    REQUIRE(args->narrow.dtype == args->out.dtype, "narrow must have out's type");
+    const char *broken = check_gated(&gate);
+    return broken ? broken : check_matmul(&matmul);
+}
+
+const char *check_gated_narrow_backward(const gated_narrow_backward_args *args) {
+    Tensor dy = args->dy;
+    REQUIRE(args->function >= 0 && args->function < ACTIVATION_COUNT, "function must be a known activation");
+    REQUIRE(is_float(dy) && is(args->x, dy.dtype, dy.rows, 2 * dy.columns) && alike(args->dx, args->x) &&
+                absent_or_alike(args->out, dy),
+            "x and dx must be twice as wide as dy and out, and of their float type");
+    REQUIRE(present(args->da) ? is(args->dnext, dy.dtype, dy.rows, args->da.rows) &&
+                                    is(args->da, DTYPE_F32, args->dnext.columns, dy.columns)
+                              : !present(args->dnext),
+            "dnext [rows, rank] and the f32 da [rank, dy's columns] come together");
+    narrow_backward_args narrow = narrow_gradient_of(args);
+    if (present(args->b))
+        return check_narrow_backward(&narrow);
+    REQUIRE(!present(args->narrow) && !present(args->dnarrow) && !present(args->db),
+            "b, narrow, dnarrow and db come together");
+    return NULL;
+}

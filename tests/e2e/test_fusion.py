@@ -1,0 +1,30 @@
+"""Fusions that change a step's instructions: each happens where it should, and keeps the gradient."""
+
+import pytest
+from support.programs import qlc
+from support.tiny_model import Project, assert_gradients_match, first_step
+
+PLAIN = "execution.fuse=false"
+
+
+def instructions(project, op):
+    lines = qlc("dump", "--full", project.folder / "plan.bin").stdout.splitlines()
+    return [line for line in lines if f" = {op} " in line]
+
+
+def assert_trains_plainly(project, *settings):
+    """Leaves the plan that has the settings."""
+    expected_line, expected = first_step(project, PLAIN)
+    line, gradient = first_step(project, *settings)
+    assert line["loss"] == pytest.approx(expected_line["loss"], rel=1e-5)
+    assert_gradients_match(gradient, expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_the_gates_hold_their_narrow_matmuls(tmp_path, family):
+    project = Project(tmp_path, family=family, num_hidden_layers=2)
+    assert_trains_plainly(project)
+    gradients = instructions(project, "gated_narrow_backward")
+    assert len(gradients) == len(instructions(project, "gated_narrow")) == 2
+    assert all(" b=" in line and " dnext=" in line for line in gradients)
+    assert len(instructions(project, "narrow_backward")) == 2 * 3  # o, down, and q, k and v together

@@ -1,0 +1,55 @@
+// The ops that hold an adapter's narrow matmuls. Those read a gate's results as they are rounded.
+#include "runtime/base/memory.h"
+#include "tests/support/twins/formulas.h"
+
+// A copy of the left half of x, or of the right.
+static Matrix half_of(Matrix x, int side) {
+    Matrix half = {allocate(elements(x) / 2 + 1, sizeof(double)), x.rows, x.columns / 2, x.dtype};
+    for (int64_t i = 0; i < elements(half); i++)
+        half.values[i] = AT(x, i / half.columns, side * half.columns + i % half.columns);
+    return half;
+}
+
+static void round_all(Matrix matrix) {
+    for (int64_t i = 0; i < elements(matrix); i++)
+        matrix.values[i] = rounded(matrix.dtype, matrix.values[i]);
+}
+
+void formula_narrow_backward(const narrow_backward_values *v) {
+    int64_t rank = v->b.columns;
+    for (int64_t column = 0, part = 0; column < v->dy.columns; column++) {
+        part += (double)column == v->ends->values[part];
+        for (int64_t row = 0; row < v->dy.rows; row++)
+            for (int64_t j = 0; j < rank; j++) {
+                AT(v->dnarrow, row, part * rank + j) +=
+                    v->alpha * AT(v->dy, row, column) * AT(v->b, column, j);
+                AT(v->db, column, j) += AT(v->dy, row, column) * AT(v->narrow, row, part * rank + j);
+            }
+    }
+}
+
+void formula_gated_narrow(const gated_narrow_values *v) {
+    formula_apply(OP_gated, &(Values){.gated = {v->gate, v->up, v->out, .function = v->function}});
+    round_all(v->out);
+    formula_apply(OP_matmul,
+                  &(Values){.matmul = {v->out, v->a, .out = v->narrow, .transpose_b = 1, .alpha = v->alpha}});
+}
+
+void formula_gated_narrow_backward(const gated_narrow_backward_values *v) {
+    Matrix gate = half_of(v->x, 0), up = half_of(v->x, 1), dgate = half_of(v->dx, 0), dup = half_of(v->dx, 1);
+    Matrix spare = half_of(v->dx, 0), out = v->out.columns ? v->out : spare;
+    formula_apply(OP_gated_backward,
+                  &(Values){.gated_backward = {gate, up, v->dy, dgate, dup, out, .function = v->function}});
+    for (int64_t i = 0; i < elements(gate); i++) {
+        AT(v->dx, i / gate.columns, i % gate.columns) = dgate.values[i];
+        AT(v->dx, i / gate.columns, gate.columns + i % gate.columns) = dup.values[i];
+    }
+    round_all(v->dx);
+    round_all(out);
+    formula_apply(OP_matmul,
+                  &(Values){.matmul = {v->dnext, out, v->da, v->da, .transpose_a = 1, .alpha = 1}});
+    if (v->b.columns)
+        formula_narrow_backward(&(narrow_backward_values){v->dx, v->b, v->narrow, v->dnarrow, v->db,
+                                                          .ends = v->ends, .alpha = v->alpha});
+    free(gate.values), free(up.values), free(dgate.values), free(dup.values), free(spare.values);
+}
