@@ -6,7 +6,7 @@ local digests = {}
 
 ---@param layers integer[] ascending, from 0
 ---@return string such as "0-11, 14", or "none"
-local function ranges(layers)
+function digests.ranges(layers)
   local parts, first = {}, 1
   for index, layer in ipairs(layers) do
     if layers[index + 1] ~= layer + 1 then
@@ -26,9 +26,9 @@ local function named_ranges(layers, teacher)
     table.insert(layer < taught and theirs or ours, layer < taught and layer or layer - taught)
   end
   if not theirs[1] then
-    return ranges(ours)
+    return digests.ranges(ours)
   end
-  return "teacher:" .. ranges(theirs) .. (ours[1] and " + " .. ranges(ours) or "")
+  return "teacher:" .. digests.ranges(theirs) .. (ours[1] and " + " .. digests.ranges(ours) or "")
 end
 
 ---@alias Tally fun(choice: string, layer: integer, bytes: number, seconds: number)

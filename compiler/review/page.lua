@@ -60,5 +60,8 @@ return function(title, manifest, programs)
     for _, section in ipairs(summaries.sections(manifest)) do
       add_section(page, section)
     end
+    if manifest.summary.slurm then
+      page:add("<h2>For Slurm</h2>\n<pre>%s</pre>", table.concat(manifest.summary.slurm.lines, "\n"))
+    end
   end)
 end
