@@ -3,7 +3,7 @@
 import re
 from html.parser import HTMLParser
 
-TAGS = "html head meta title style body h1 h2 h3 p figure div span i table tr th td"
+TAGS = "html head meta title style body h1 h2 h3 p figure div span i pre table tr th td"
 TAGS += " svg g rect circle path text"
 ATTRIBUTES = "lang charset name content class viewbox role aria-label x y cx cy r width height d text-anchor"
 HOSTILE_NAME = "<img src=x onerror='a'>&amp;%s\"<script>"
