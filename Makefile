@@ -8,10 +8,14 @@ BUILD ?= build
 CFLAGS ?= -O2 -g
 NVCC ?= $(or $(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 CUDA_MAJOR := $(if $(NVCC),$(shell $(NVCC) --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p'))
+# Ada and Blackwell run Ampere's code, but their own has instructions for FP8 and needs no compiling at the first run.
+# Each target adds minutes, so only this machine's cards get one, or those that CUDA_CARDS names.
+CUDA_CARDS ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d .)
+NEWER_CARDS := $(if $(NVCC),$(filter $(addprefix sm_,$(filter 89 1%,$(CUDA_CARDS))),$(shell $(NVCC) --list-gpu-code 2>/dev/null)))
 # CUDA 13 cannot build for the V100.
 CUDA_TARGETS ?= $(if $(filter 12,$(CUDA_MAJOR)),-gencode=arch=compute_70$(COMMA)code=sm_70) \
     -gencode=arch=compute_75,code=sm_75 -gencode=arch=compute_80,code=[sm_80,compute_80] \
-    -gencode=arch=compute_90a,code=sm_90a
+    -gencode=arch=compute_90a,code=sm_90a $(foreach sm,$(NEWER_CARDS),-gencode=arch=$(sm:sm_%=compute_%)$(COMMA)code=$(sm))
 CUDA_FLAGS = -I. $(CUDA_TARGETS) -Wno-deprecated-gpu-targets
 # A toolkit from conda keeps its libraries where the loader does not look.
 CUBLAS ?= -lcublasLt $(addprefix -Xlinker -rpath=,$(realpath $(dir $(realpath $(NVCC)))../lib))

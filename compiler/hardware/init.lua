@@ -8,8 +8,8 @@ local hardware = {}
 
 local MIB = 1 << 20
 local MAX_LOCAL_CPU_PARAMETERS = 1000000000
-local VOLTA, AMPERE, HOPPER = 70, 80, 90
-local LEAST_CAPABILITIES = { bf16 = AMPERE, fp8 = HOPPER }
+local VOLTA, AMPERE, ADA, HOPPER = 70, 80, 89, 90
+local LEAST_CAPABILITIES = { bf16 = AMPERE, fp8 = ADA }
 
 -- What the H100 sustains, as a share of its data sheet. Other cards run the portable attention kernels.
 local MATMUL_SHARE, BANDWIDTH_SHARE = 0.725, 0.92
@@ -71,8 +71,8 @@ local function gpu_precision(recipe, entry)
   elseif asked == "bf16" and not has_bf16 then
     local format = 'the %s is older than Ampere and has no bf16; use "fp16", or leave precision out'
     problem.raise(recipe.where "precision", format, entry.name)
-  elseif asked == "fp8" and entry.capability ~= HOPPER then
-    local format = '"fp8" needs a Hopper GPU, such as the H100, which the %s is not; leave precision out'
+  elseif asked == "fp8" and entry.capability < ADA then
+    local format = '"fp8" needs an Ada GPU or a later one, and the %s is older; leave precision out'
     problem.raise(recipe.where "precision", format, entry.name)
   end
   return asked ~= "auto" and asked or has_bf16 and "bf16" or "fp16"

@@ -109,7 +109,6 @@ local function larger_gpu(job, smallest)
   for _, entry in ipairs(catalogue.entries) do
     local enough = (entry.memory_mib - entry.reserve_mib) * MIB >= needed and entry.name ~= job.device.name
       and entry.capability >= (job.device.least_capability or math.huge)
-      and (job.device.precision ~= "fp8" or entry.capability == job.device.least_capability)
     if enough and (not best or entry.memory_mib < best.memory_mib) then
       best = entry
     end

@@ -73,7 +73,13 @@ def test_widths_that_fp8_cannot_take_stay_in_bf16(tmp_path):
     assert not any("mlp" in line for line in matmuls)
 
 
-@pytest.mark.parametrize("card", ["A100-80GB", "L40S", "RTX 5090"])
+@pytest.mark.parametrize("card", ["A100-80GB", "T4"])
 def test_cards_without_it_are_refused_by_name(tmp_path, card):
     result = Project(tmp_path).compile(FP8, f'hardware=gpus {{ "{card}" }}', status=1)
-    assert_one_message(result, '"fp8" needs a Hopper GPU', card)
+    assert_one_message(result, '"fp8" needs an Ada GPU', card)
+
+
+@pytest.mark.parametrize("card", ["L40S", "RTX 5090"])
+def test_ada_and_blackwell_have_it(tmp_path, card):
+    Project(tmp_path, **MODEL).compile(FP8, f'hardware=gpus {{ "{card}" }}')
+    assert "matmul_fp8" in qlc("dump", tmp_path / "plan.bin").stdout
