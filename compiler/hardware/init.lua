@@ -106,7 +106,7 @@ local function gpu_device(recipe, entry, settings)
     link_bytes_per_s = entry.link_gb_per_s * 1e9 * (per_node > 2 and SHARED_LINK_SHARE or 1),
     launch_s = 2.6e-6,
     open_s = 0.6,
-    pin_bytes_per_s = 1.5e9,
+    pin_bytes_per_s = 10e9,
     load_bytes_per_s = entry.link_gb_per_s * 1e9 * LOAD_SHARE,
     count = settings.count or 1,
     per_node = per_node,

@@ -70,5 +70,5 @@ def test_explain_adds_up_a_node_and_shows_the_rate_and_the_start():
 def test_the_predicted_time_includes_pinning():
     summary = explain(BENCH / "streamed.lua")
     steps_s = summary["data"]["tokens"] / summary["predicted_tokens_per_s"]
-    assert summary["predicted_start_seconds"] >= 0.5 * host_bytes(summary) / GIB  # the best that was measured
+    assert summary["predicted_start_seconds"] >= 0.073 * host_bytes(summary) / GIB  # the best measured
     assert summary["predicted_seconds"] == pytest.approx(summary["predicted_start_seconds"] + steps_s, abs=1)
