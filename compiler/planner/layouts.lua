@@ -86,12 +86,15 @@ end
 ---@param members integer
 ---@return string? reason why they cannot divide its experts
 local function objection_to_experts(job, members)
-  if not job.model.mixture then
+  local teacher = job.model.teacher
+  if not (job.model.mixture or teacher and teacher.mixture) then
     return "parallel.expert divides routed experts, and the model has none"
   end
-  for _, linear in ipairs(job.model.linears) do
-    if (linear.experts or 0) % members > 0 then
-      return ("parallel.expert must divide the %d experts of %s"):format(linear.experts, linear.module)
+  for _, model in ipairs { job.model, teacher } do
+    for _, linear in ipairs(model.linears) do
+      if (linear.experts or 0) % members > 0 then
+        return ("parallel.expert must divide the %d experts of %s"):format(linear.experts, linear.module)
+      end
     end
   end
   if job.recipe.settings.train.optimizer.bits == 8 and fused.trains_experts(job.adapters) then

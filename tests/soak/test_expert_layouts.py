@@ -4,12 +4,15 @@ import functools
 import signal
 
 import pytest
+from support import distilling
 from support.expert_layouts import EXPERT_LAYOUTS, mixture_for
-from support.layouts import LOSSES, assert_same_training, layout_settings, train
+from support.layouts import JOB, LOSSES, assert_same_training, layout_settings, train
+from support.losses import assert_same_run
+from support.prefixes import related_rows
 from support.programs import ROOT, explain
 from support.quantized_model import convert_to_fp8, convert_to_mxfp4
 from support.ranks import QLRUN, Job
-from support.tiny_model import assert_gradients_match, first_step
+from support.tiny_model import Project, Result, assert_gradients_match, first_step
 
 LATE = {"QLC_DELAY_ASYNC": "1"}
 
@@ -91,6 +94,33 @@ def test_experts_stored_in_fp8_or_mxfp4(tmp_path, family):
         tmp_path / "model", (16, 8)
     )
     assert_gradients_match(first_step(project, *layout_settings({"expert": 4}))[1], first_step(project)[1])
+
+
+@pytest.mark.parametrize("student", ["llama", "qwen3_moe"])
+def test_a_teachers_experts_are_divided_too(tmp_path, student):
+    project, _ = distilling.taught_project(
+        tmp_path, teacher={"family": "qwen3_moe", "num_experts": 4}, family=student
+    )
+    spread = project.train(*distilling.JOB, *layout_settings({"expert": 2, "pipeline": 2}), name="spread")
+    assert_same_run(spread, project.train(*distilling.JOB), project.start)
+
+
+@pytest.mark.parametrize("loss", ["sft", "dpo"])
+def test_shared_prefixes(tmp_path, loss):
+    project = Project(tmp_path, related_rows(loss), family="qwen3_moe")
+    job = (f"loss={loss}{{}}", "train.global_batch=6", "train.steps=3", "execution.share_prefixes=true")
+    spread = project.train(*job, *layout_settings({"expert": 3}), name="spread")
+    assert_same_run(spread, project.train(*job), project.start)
+
+
+def test_a_resumed_run_repeats_bit_for_bit(alone):
+    project, _ = alone("dpo")
+    job = (LOSSES["dpo"][0], "train.steps=6", *layout_settings(EXPERT_LAYOUTS["data 2 x expert 2"]))
+    project.compile(*JOB, *job, name="resumed")
+    project.run("--stop-after", 3, name="resumed", status=75)
+    project.run(name="resumed")
+    resumed = Result(project.folder / "out/resumed").adapter_file
+    assert resumed.read_bytes() == train(project, "whole", *job).adapter_file.read_bytes()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
