@@ -96,7 +96,8 @@ end
 ---@class Terms what a search is asked for
 ---@field mode Inspection
 ---@field slowest_s? number
----@field wholes { mode: Inspection, [string]: Derived } the uncut model's graphs, which all searches share
+---@field wholes table<string, Derived> the uncut model's graphs, which all searches share
+---@field wholes_mode Inspection
 
 ---@class Contest: Terms
 ---@field job Job
@@ -109,7 +110,7 @@ end
 ---@return Derived
 local function uncut_graph(contest, layout)
   local job, wholes, key = contest.job, contest.wholes, layout.context .. " " .. layout.expert
-  wholes[key] = wholes[key] or search.derive(job, stages.uncut(job, layout), wholes.mode)
+  wholes[key] = wholes[key] or search.derive(job, stages.uncut(job, layout), contest.wholes_mode)
   return with(wholes[key], { mode = contest.mode, slowest_s = contest.slowest_s })
 end
 
@@ -345,7 +346,7 @@ end
 ---@return Arrangement best or, if nothing fits, the smallest
 function arrange.run(job, with_dumps)
   local mode = with_dumps and "dumped" or "checked"
-  local terms = { mode = mode, wholes = { mode = mode } }
+  local terms = { mode = mode, wholes = {}, wholes_mode = mode }
   -- Trials are remembered for one layout, so there the fastest need not be placed unless it wins.
   local trial = #layouts.allowed(job) == 1 and layouts.allowed(job)[1].pipeline == 1
     and fastest_for(job, with(terms, { mode = "trial" })) or nil
