@@ -16,22 +16,25 @@ template <class T> struct Curve {
         }
     }
 
-    // The approximate instructions err by parts in a million, far below a 16-bit type's rounding.
+    // The approximate instructions err by parts in a million, far below a 16-bit type's rounding. Flushing
+    // subnormals halves their cost, and only affects results under 1e-38.
     DEVICE float sigmoid(float x) const {
-        float inner = x * fmaf(cubic * x, x, linear);
-        if constexpr (std::is_same_v<T, float>)
-            return 1 / __fadd_rn(1, expf(-inner));
-        else
-            return __fdividef(1, __fadd_rn(1, __expf(-inner)));
+        if (std::is_same_v<T, float>)
+            return 1 / __fadd_rn(1, expf(-x * fmaf(cubic * x, x, linear)));
+        constexpr float TO_POWER = -1.4426950408889634f; // -log2(e)
+        float result = x * fmaf(TO_POWER * cubic, x * x, TO_POWER * linear);
+        asm("ex2.approx.ftz.f32 %0, %0; add.rn.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;"
+            : "+f"(result));
+        return result;
     }
 
     DEVICE float value(float x) const {
-        return (bare ? 1 : x) * sigmoid(x);
+        return __fmul_rn(bare ? 1 : x, sigmoid(x));
     }
 
     DEVICE float slope(float x) const {
-        float s = sigmoid(x);
-        return fmaf((bare ? 1 : x) * s * (1 - s), fmaf(3 * cubic * x, x, linear), bare ? 0 : s);
+        float s = sigmoid(x), v = value(x);
+        return fmaf(fmaf(-v, s, v), fmaf(3 * cubic, x * x, linear), bare ? 0 : s);
     }
 };
 

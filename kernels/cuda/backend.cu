@@ -86,8 +86,11 @@ static const char *start(Device *device, int index) {
     CUDA_TRY(cudaSetDevice(index));
     TRY(usage_measure(device->usage));
     TRY(describe_code(info, index, device->launch));
-    for (cudaStream_t &stream : device->streams)
-        CUDA_TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    // Dequantizing takes what room the others leave, so that their short kernels do not queue behind it.
+    int urgent = getenv("QLC_EQUAL_STREAMS") ? 0 : -1;
+    for (int stream = 0; stream < STREAM_COUNT; stream++)
+        CUDA_TRY(cudaStreamCreateWithPriority(&device->streams[stream], cudaStreamNonBlocking,
+                                              stream == STREAM_DEQUANTIZE ? 0 : urgent));
     return matmul_open(&device->launch.matmul);
 }
 

@@ -276,9 +276,7 @@ static const char *try_library(const matmul_args &op, Scales scales, const Launc
 
 const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
     bool done = false;
-    TRY(try_narrow_matmul(op, launch, done));
-    if (!done)
-        TRY(try_library(op, {}, launch, done));
+    TRY(try_library(op, {}, launch, done));
     return done ? nullptr : matmul_plain(op, launch);
 }
 

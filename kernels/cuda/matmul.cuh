@@ -8,7 +8,4 @@
 const char *matmul_open(MatmulLibrary **library);
 void matmul_close(MatmulLibrary *library);
 
-// For those with a long side and a narrow one. `done` stays false if it launches nothing.
-const char *try_narrow_matmul(const matmul_args &op, const Launch &launch, bool &done);
-
 #endif

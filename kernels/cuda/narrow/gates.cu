@@ -4,19 +4,19 @@
 
 namespace {
 
-template <class T> DEVICE void store(const View<T> &matrix, int row, int column, const Pack<T> &pack) {
-    *(Pack<T> *)&matrix.at(row, column) = pack;
+template <class T> DEVICE void store(Halves matrix, int row, int column, const Pack<T> &pack) {
+    *(Pack<T> *)matrix.at(row, column) = pack;
 }
 
 template <class T> struct Gate {
     using Element = T;
     static constexpr int INPUTS = 2, RESULTS = 1;
     static constexpr bool COMPUTES = true;
-    View<T> inputs[INPUTS], out;
+    Halves inputs[INPUTS], out;
     Curve<T> curve;
 
     explicit Gate(const gated_args &op)
-        : inputs{view<T>(op.gate), view<T>(op.up)}, out(view<T>(op.out)), curve(op.function) {}
+        : inputs{halves_of(op.gate), halves_of(op.up)}, out(halves_of(op.out)), curve(op.function) {}
 
     DEVICE void compute(Pack<T> (&packs)[INPUTS], int row, int column, bool inside) const {
         packs[0] = Pack<T>::rounded(floats_of([&](int i) { return curve.value(packs[0][i]) * packs[1][i]; }));
@@ -30,12 +30,13 @@ template <class T> struct GateGradient {
     using Element = T;
     static constexpr int INPUTS = 3, RESULTS = 3;
     static constexpr bool COMPUTES = true;
-    View<T> inputs[INPUTS], results[RESULTS];
+    Halves inputs[INPUTS], results[RESULTS];
     Curve<T> curve;
 
     explicit GateGradient(const gated_backward_args &op)
-        : inputs{view<T>(op.gate), view<T>(op.up), view<T>(op.dy)}, results{view<T>(op.dgate),
-                                                                            view<T>(op.dup), view<T>(op.out)},
+        : inputs{halves_of(op.gate), halves_of(op.up), halves_of(op.dy)}, results{halves_of(op.dgate),
+                                                                                  halves_of(op.dup),
+                                                                                  halves_of(op.out)},
           curve(op.function) {}
 
     DEVICE void compute(Pack<T> (&packs)[INPUTS], int row, int column, bool inside) const {
@@ -46,33 +47,33 @@ template <class T> struct GateGradient {
         packs[1] = Pack<T>::rounded(floats_of([&](int i) { return dys[i] * values[i]; }));
         packs[2] = Pack<T>::rounded(floats_of([&](int i) { return values[i] * ups[i]; }));
         UNROLLED for (int i = 0; i < RESULTS; i++) {
-            if (inside && results[i].columns > 0)
+            if (inside && (i < 2 || results[i].data))
                 store(results[i], row, column, packs[i]);
         }
     }
 };
 
-using GateShape = SweepShape<16, 16, 512>;
+using GateShape = SweepShape<16, 16, 1024>;
 using GateGradientShape = SweepShape<16, 16, 512>;
 
-template <class Shape, class T>
-const char *sweep_gate(const gated_narrow_args &op, const Launch &launch, bool &done) {
+template <class T> const char *sweep_gate(const gated_narrow_args &op, const Launch &launch, bool &done) {
     NarrowMatmuls matmuls = {op.out};
     matmuls.by_rows[0] = {op.a, op.narrow};
     matmuls.alpha = op.alpha;
-    if (op.a.rows > SLICE_RANKS || !in_packs(op.out))
+    if (op.a.rows > SLICE_RANKS || !in_packs(op.gate) || !in_packs(op.up))
         return nullptr;
-    return try_sweep<Shape, 1, 0>(Gate<T>(bare_gate_of(&op)), matmuls, op.scratch, launch, done);
+    return try_sweep<GateShape, 1, 0>(Gate<T>(bare_gate_of(&op)), matmuls, op.scratch, launch, done);
 }
 
-template <class Shape, class T>
+template <class T>
 const char *sweep_gate_gradient(const gated_narrow_backward_args &op, const Launch &launch, bool &done) {
     int64_t half = op.dy.columns, rank = op.b.columns;
     gated_backward_args gate = gate_gradient_of(&op, 0, op.dy.rows);
     gate.out = op.out;
     bool by_halves =
         !rank || op.ends->count == 1 || (op.ends->count == 2 && op.ends->values[0] == (double)half);
-    if (!by_halves || std::max(rank, op.dnext.columns) > SLICE_RANKS || !in_packs(op.dx) || !in_packs(op.out))
+    if (!by_halves || std::max(rank, op.dnext.columns) > SLICE_RANKS || !in_packs(op.x) || !in_packs(op.dx) ||
+        !in_packs(op.out))
         return nullptr;
     NarrowMatmuls matmuls = {op.dy};
     matmuls.alpha = op.alpha;
@@ -83,15 +84,14 @@ const char *sweep_gate_gradient(const gated_narrow_backward_args &op, const Laun
                                  true};
     }
     matmuls.by_columns[2] = {op.dnext, op.da, false};
-    return try_sweep<Shape, 2, 3>(GateGradient<T>(gate), matmuls, op.scratch, launch, done);
+    return try_sweep<GateGradientShape, 2, 3>(GateGradient<T>(gate), matmuls, op.scratch, launch, done);
 }
 
 } // namespace
 
 const char *cuda_gated_narrow(const gated_narrow_args &op, const Launch &launch) {
     bool done = false;
-    TRY((op.out.dtype == DTYPE_BF16 ? sweep_gate<GateShape, bf16> : sweep_gate<GateShape, f16>)(op, launch,
-                                                                                                done));
+    TRY((op.out.dtype == DTYPE_BF16 ? sweep_gate<bf16> : sweep_gate<f16>)(op, launch, done));
     if (done)
         return nullptr;
     TRY(cuda_gated(bare_gate_of(&op), launch));
@@ -100,8 +100,7 @@ const char *cuda_gated_narrow(const gated_narrow_args &op, const Launch &launch)
 
 const char *cuda_gated_narrow_backward(const gated_narrow_backward_args &op, const Launch &launch) {
     bool done = false;
-    TRY((op.dy.dtype == DTYPE_BF16 ? sweep_gate_gradient<GateGradientShape, bf16>
-                                   : sweep_gate_gradient<GateGradientShape, f16>)(op, launch, done));
+    TRY((op.dy.dtype == DTYPE_BF16 ? sweep_gate_gradient<bf16> : sweep_gate_gradient<f16>)(op, launch, done));
     if (done)
         return nullptr;
     int64_t rows = op.dy.rows, slab_bytes = 0;

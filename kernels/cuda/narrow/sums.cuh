@@ -5,7 +5,7 @@
 #include "kernels/cuda/values.cuh"
 #include "kernels/narrow.h"
 
-constexpr int SLICE_RANKS = 16, MAX_SLICES = 4, SQUARE_VECTORS = 2 * WARP, SQUARE_BYTES = 16 * SQUARE_VECTORS;
+constexpr int SLICE_RANKS = 16, MAX_SLICES = 3, SQUARE_VECTORS = 2 * WARP, SQUARE_BYTES = 16 * SQUARE_VECTORS;
 
 struct Sums {
     static constexpr int SQUARES_IN_BLOCK = 2;
@@ -22,7 +22,7 @@ struct Sums {
 
     float alpha;
     int count = 0;
-    Result results[MAX_NARROW_PARTS * MAX_SLICES] = {};
+    Result results[MAX_NARROW_PARTS * 2 * MAX_SHARED_RANK / SLICE_RANKS] = {};
 
     explicit Sums(float alpha) : alpha(alpha) {}
 

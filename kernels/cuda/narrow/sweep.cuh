@@ -17,15 +17,27 @@
 constexpr int MAX_STAGES = 4;
 
 // A block's warps, and the rows and columns of its tiles.
-template <int WARPS_, int ROWS_, int WIDTH_, int RESIDENT_ = 1> struct SweepShape {
-    static constexpr int WARPS = WARPS_, ROWS = ROWS_, WIDTH = WIDTH_, RESIDENT = RESIDENT_;
+template <int WARPS_, int ROWS_, int WIDTH_> struct SweepShape {
+    static constexpr int WARPS = WARPS_, ROWS = ROWS_, WIDTH = WIDTH_;
     static constexpr int THREADS = WARPS * WARP, STRIP = WIDTH / WARPS;
 };
 
+// A matrix of 16-bit floats. A gate leaves few instructions to spare, and these addresses take three.
+struct Halves {
+    char *data;
+    uint32_t row_bytes;
+
+    DEVICE char *at(uint32_t row, uint32_t column) const {
+        return data + ((uint64_t)row * row_bytes + 2 * column);
+    }
+};
+
+inline Halves halves_of(const Tensor &t) {
+    return {t.columns ? (char *)t.data : nullptr, 2 * (uint32_t)t.stride};
+}
+
 // Of a factor or a narrow matrix. Absent ranks read as zeros.
-struct Slice {
-    const uint16_t *data;
-    int64_t stride;
+struct Slice : Halves {
     int ranks;
 };
 
@@ -33,8 +45,8 @@ struct Slice {
 template <int ROW_SLICES, int COLUMN_SLICES> struct Sweep {
     int first_row, end_row, stages, rank;
     int ends[MAX_NARROW_PARTS];
-    Slice factors[ROW_SLICES + !ROW_SLICES], narrows[COLUMN_SLICES + !COLUMN_SLICES];
-    float *row_sums;     // [blocks across, slice, 16 rows]: a square each
+    Slice factors[ROW_SLICES], narrows[COLUMN_SLICES + !COLUMN_SLICES];
+    float2 *row_sums;    // [blocks across, slice, 16 rows]: a square each
     float4 *column_sums; // [blocks down, slice, 16 columns], likewise
 };
 
@@ -58,7 +70,7 @@ DEVICE void load_factor(Square<SquareUse::RIGHT> (&squares)[COUNT], Slice factor
         int half = i % 2, rank = fragment_row(half), column = i / 2 * 32 + quad_member() * PACK;
         Pack<f16> pack = {};
         if (rank < factor.ranks && column < columns)
-            pack = *(const Pack<f16> *)(factor.data + rank * factor.stride + left + column);
+            pack = *(const Pack<f16> *)factor.at(rank, left + column);
         transpose_in_quad(pack.words);
         UNROLLED for (int w = 0; w < 4; w++) squares[i - half + w / 2].words[2 * half + w % 2] =
             pack.words[w];
@@ -72,8 +84,7 @@ DEVICE void load_tall_factor(Square<SquareUse::RIGHT> (&squares)[COUNT], Slice f
     UNROLLED for (int i = 0; i < 4 * COUNT; i++) {
         int column = i / 4 * 16 + fragment_row(i % 2), rank = i % 4 / 2 * 8 + lane_column();
         bool present = rank < factor.ranks && column < columns;
-        squares[i / 4].words[i % 4] =
-            present ? *(const uint32_t *)(factor.data + (left + column) * factor.stride + rank) : 0;
+        squares[i / 4].words[i % 4] = present ? *(const uint32_t *)factor.at(left + column, rank) : 0;
     }
     UNROLLED for (int i = 0; i < 4 * COUNT; i++) {
         asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(squares[i / 4].words[i % 4]));
@@ -127,17 +138,16 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
                 int row = own_row + down;
                 UNROLLED for (int i = 0; i < Source::INPUTS; i++) {
                     start_copy(stage + i * Tile::BYTES + Tile::offset(row, own_column),
-                               &source.inputs[i].at(top + row, left + own_column),
+                               source.inputs[i].at(top + row, left + own_column),
                                has_column && top + row < sweep.end_row);
                 }
             }
-            UNROLLED for (int s = 0; s < COLUMN_SLICES; s++) {
-                int row = threadIdx.x / 2, rank = threadIdx.x % 2 * PACK;
-                const Slice &narrow = sweep.narrows[s];
-                if (row < ROWS)
-                    start_copy(stage + Memory::narrow_offset(s, row, rank),
-                               narrow.data + (top + row) * narrow.stride + part * sweep.rank + rank,
-                               rank < narrow.ranks && top + row < sweep.end_row);
+            int slice = threadIdx.x / (2 * ROWS), row = threadIdx.x / 2 % ROWS, rank = threadIdx.x % 2 * PACK;
+            if (slice < COLUMN_SLICES) {
+                const Slice &narrow = sweep.narrows[slice];
+                start_copy(stage + Memory::narrow_offset(slice, row, rank),
+                           narrow.at(top + row, part * sweep.rank + rank),
+                           rank < narrow.ranks && top + row < sweep.end_row);
             }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
@@ -146,8 +156,8 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
     for (int i = 0; i < sweep.stages; i++)
         fetch(first_step - i * (int)gridDim.y, ring + i * Memory::STAGE_BYTES);
 
-    Square<SquareUse::RIGHT> factors[ROW_SLICES + !ROW_SLICES][ACROSS];
-    UNROLLED for (int s = 0; s != ROW_SLICES; s++) {
+    Square<SquareUse::RIGHT> factors[ROW_SLICES][ACROSS];
+    UNROLLED for (int s = 0; s < ROW_SLICES; s++) {
         if constexpr (COLUMN_SLICES > 0)
             load_tall_factor(factors[s], sweep.factors[s], left + strip, end - left - strip);
         else
@@ -174,7 +184,7 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
         }
         __syncthreads();
         UNROLLED for (int top = 0; top < ROWS; top += 16) {
-            float sums[ROW_SLICES + !ROW_SLICES][2][4] = {};
+            float sums[ROW_SLICES][2][4] = {};
             Square<SquareUse::LEFT> narrows[COLUMN_SLICES + !COLUMN_SLICES];
             UNROLLED for (int s = 0; s != COLUMN_SLICES; s++) {
                 narrows[s] = read_left_transposed(
@@ -197,22 +207,25 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
                     }
                 }
             }
-            UNROLLED for (int i = 0; i != 2 * ROW_SLICES; i++) {
+            UNROLLED for (int i = 0; i < 2 * ROW_SLICES; i++) {
                 int square = warp * Memory::SQUARES + i / 2 * (ROWS / 16) + top / 16;
                 shared[square * SQUARE_VECTORS + i % 2 * WARP + lane] = vector_of(sums[i / 2][i % 2]);
             }
         }
         __syncthreads();
         fetch(step - sweep.stages * (int)gridDim.y, stage);
-        if constexpr (ROW_SLICES > 0) {
-            constexpr int SLICE_FLOATS = ROWS * SLICE_RANKS, FLOATS = ROW_SLICES * SLICE_FLOATS;
-            for (int i = threadIdx.x; i < FLOATS; i += Shape::THREADS) {
-                float sum = 0;
-                UNROLLED for (int w = 0; w < Shape::WARPS; w++) sum +=
-                    ((const float *)shared)[w * FLOATS + i];
-                int slice = blockIdx.x * ROW_SLICES + i / SLICE_FLOATS;
-                sweep.row_sums[(slice * steps + step) * SLICE_FLOATS + i % SLICE_FLOATS] = sum;
+        constexpr int SLICE_PAIRS = ROWS * SLICE_RANKS / 2, PAIRS = ROW_SLICES * SLICE_PAIRS;
+        UNROLLED for (int first = 0; first < PAIRS; first += Shape::THREADS) {
+            unsigned i = first + Shape::THREADS - 1 - threadIdx.x; // the first warps have `narrows` to fetch
+            if (i >= PAIRS)
+                continue;
+            float2 sum = {};
+            UNROLLED for (int w = 0; w < Shape::WARPS; w++) {
+                float2 term = ((const float2 *)shared)[w * PAIRS + i];
+                sum.x += term.x, sum.y += term.y;
             }
+            unsigned slice = blockIdx.x * ROW_SLICES + i / SLICE_PAIRS;
+            sweep.row_sums[(slice * steps + step) * SLICE_PAIRS + i % SLICE_PAIRS] = sum;
         }
     }
     UNROLLED for (int s = 0; s != COLUMN_SLICES; s++) {
@@ -224,7 +237,7 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
 }
 
 template <class Shape, class Source, int ROW_SLICES, int COLUMN_SLICES>
-__global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
+__global__ void __launch_bounds__(Shape::THREADS, 1)
     sweep_kernel(const __grid_constant__ Source source,
                  const __grid_constant__ Sweep<ROW_SLICES, COLUMN_SLICES> sweep) {
     if (BEFORE_AMPERE)
@@ -236,7 +249,7 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
 // What a sweep computes, by slice. Part p has the columns of `results` and `narrows` from p * rank on, and
 // its own columns of `factors` and `totals`, or its own rows of those that are tall.
 struct NarrowMatmuls {
-    Tensor wide; // only its shape and type count
+    Tensor wide;
     const Numbers *ends = nullptr;
     int64_t rank = 0;
     struct {
@@ -250,12 +263,12 @@ struct NarrowMatmuls {
 };
 
 inline bool in_packs(const Tensor &t) {
-    return rows_aligned(t) && t.columns % PACK == 0;
+    return rows_aligned(t) && t.columns % PACK == 0 && (!t.columns || t.stride < 1 << 30);
 }
 
 inline bool can_sweep(const NarrowMatmuls &matmuls, const Launch &launch) {
     const Tensor &wide = matmuls.wide;
-    bool can = launch.capability >= AMPERE && wide.dtype != DTYPE_F32 && wide.rows > 0 &&
+    bool can = launch.capability >= AMPERE && in_packs(wide) && wide.dtype != DTYPE_F32 && wide.rows > 0 &&
                std::max(wide.rows, wide.columns) < 1 << 24;
     for (int s = 0; s < MAX_SLICES; s++)
         can &= in_packs(matmuls.by_rows[s].factor) && in_packs(matmuls.by_columns[s].narrow);
@@ -270,15 +283,11 @@ template <class Shape, int ROW_SLICES, int COLUMN_SLICES, class Source>
 const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const Tensor &scratch,
                       const Launch &launch, bool &done) {
     using Memory = SweepMemory<Shape, Source, ROW_SLICES, COLUMN_SLICES>;
-    constexpr int RESERVED_BYTES = 1024; // of shared memory, by the driver for each block
     constexpr int ROWS = Shape::ROWS, WIDTH = Shape::WIDTH;
     Sweep<ROW_SLICES, COLUMN_SLICES> sweep = {};
-    int room_bytes = (launch.shared_bytes_limit + RESERVED_BYTES) / Shape::RESIDENT - RESERVED_BYTES;
-    sweep.stages = std::min((room_bytes - Memory::SUMS_BYTES) / Memory::STAGE_BYTES, MAX_STAGES);
-    bool suits = sweep.stages > 0 && can_sweep(matmuls, launch);
-    for (const auto &input : source.inputs)
-        suits &= input.aligned && input.columns % PACK == 0;
-    if (!suits)
+    sweep.stages =
+        std::min((launch.shared_bytes_limit - Memory::SUMS_BYTES) / Memory::STAGE_BYTES, MAX_STAGES);
+    if (sweep.stages < 1 || !can_sweep(matmuls, launch))
         return nullptr;
 
     int parts = matmuls.ends ? (int)matmuls.ends->count : 1, blocks_before[MAX_NARROW_PARTS + 1] = {};
@@ -291,26 +300,24 @@ const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const 
     int64_t scratch_bytes = std::min<int64_t>(scratch.columns, 1 << 30);
     int64_t split_bytes = across * COLUMN_SLICES * WIDTH / 16 * SQUARE_BYTES;
     int64_t step_bytes = across * Memory::SQUARES * SQUARE_BYTES;
-    int64_t splits = std::clamp<int64_t>(Shape::RESIDENT * launch.processors / across, 1, all_steps);
-    if (COLUMN_SLICES > 0)
-        splits = std::min(splits, scratch_bytes / (ROW_SLICES ? 2 : 1) / std::max<int64_t>(split_bytes, 1));
-    int64_t most_steps =
-        ROW_SLICES ? (scratch_bytes - splits * split_bytes) / std::max<int64_t>(step_bytes, 1) : all_steps;
+    int64_t splits = std::clamp<int64_t>(launch.processors / across, 1, all_steps);
+    while (splits > 0 && splits * split_bytes > scratch_bytes / 2)
+        splits--;
+    int64_t most_steps = (scratch_bytes - splits * split_bytes) / step_bytes;
     if (splits < 1 || most_steps < 1)
         return nullptr;
     done = true;
 
     auto slice_of = [&](const Tensor &t, int64_t ranks) {
-        return Slice{(const uint16_t *)(t.columns ? t.data : scratch.data), t.stride,
-                     t.columns ? (int)ranks : 0};
+        return t.columns ? Slice{halves_of(t), (int)ranks} : Slice{halves_of(matmuls.wide), 0};
     };
-    for (int s = 0; s != ROW_SLICES; s++)
+    for (int s = 0; s < ROW_SLICES; s++)
         sweep.factors[s] = slice_of(matmuls.by_rows[s].factor, matmuls.by_rows[s].result.columns);
     for (int s = 0; s != COLUMN_SLICES; s++)
         sweep.narrows[s] = slice_of(matmuls.by_columns[s].narrow, matmuls.by_columns[s].narrow.columns);
     sweep.rank = (int)matmuls.rank;
     sweep.column_sums = (float4 *)scratch.data;
-    sweep.row_sums = (float *)((char *)scratch.data + splits * split_bytes);
+    sweep.row_sums = (float2 *)((char *)scratch.data + splits * split_bytes);
     int64_t slab_rows = divide_up(all_steps, divide_up(all_steps, most_steps)) * ROWS;
     for (; sweep.first_row < matmuls.wide.rows; sweep.first_row = sweep.end_row) {
         sweep.end_row = (int)std::min(sweep.first_row + slab_rows, matmuls.wide.rows);
@@ -323,7 +330,7 @@ const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const 
         for (int part = 0; part < parts; part++) {
             int first = blocks_before[part], blocks = blocks_before[part + 1] - first,
                 left = part ? sweep.ends[part - 1] : 0;
-            for (int s = 0, squares = steps * ROWS / 16; s != ROW_SLICES; s++) {
+            for (int s = 0, squares = steps * ROWS / 16; s < ROW_SLICES; s++) {
                 Tensor result = some_rows(matmuls.by_rows[s].result, sweep.first_row, rows);
                 bool joint =
                     ROW_SLICES == 2 && matmuls.by_rows[0].result.data == matmuls.by_rows[1].result.data;

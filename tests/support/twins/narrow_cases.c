@@ -1,5 +1,4 @@
-// The cases of the ops that hold an adapter's narrow matmuls, and of the matmuls that a GPU does in the same
-// way.
+// The cases of the ops that hold an adapter's narrow matmuls.
 #include "kernels/narrow.h"
 #include "tests/support/twins/cases.h"
 
@@ -19,14 +18,13 @@ static const Shape MATMULS[] = {{0, 8, 1, {16}, false},
                                 {300, 16, 4, {520, 528, 1552, 1600}, true},
                                 {1500, 24, 2, {1024, 2088}, true},
                                 {290, 32, 3, {512, 640, 1168}, true},
-                                {2100, 48, 1, {1096}, true},
                                 {400, 64, 1, {2056}, true},
-                                {4700, 16, 1, {1024}, true}};
+                                {1100, 16, 1, {8200}, true}};
 
 // The first end is the gate's width.
 static const Shape GATES[] = {{0, 8, 2, {8, 16}, false},        {3, 3, 2, {7, 14}, false},
                               {37, 16, 2, {40, 80}, false},     {150, 8, 2, {24, 48}, false},
-                              {300, 16, 2, {1096, 2192}, true}, {2100, 8, 2, {520, 1040}, true},
+                              {300, 16, 2, {1096, 2192}, true}, {700, 8, 2, {6152, 12304}, true},
                               {70, 24, 2, {264, 528}, true}};
 
 static Numbers *ends_of(const Shape *shape, bool whole) {
@@ -42,15 +40,10 @@ static Case case_of(Op op, const Shape *shape, Dtype type, int option) {
     const Numbers *ends = ends_of(shape, option == 1);
     Tensor wide = shaped(type, rows, columns), half = shaped(type, rows, columns / 2), absent = {0};
     Tensor one = shaped(type, rows, rank), narrow = shaped(type, rows, ends->count * rank);
-    Tensor b = shaped(type, columns, rank), db = shaped(DTYPE_F32, columns, rank),
-           da = shaped(DTYPE_F32, rank, columns);
-    Case built = {.gpu_only = shape->gpu_only, .in_place = op == OP_matmul};
+    Tensor b = shaped(type, columns, rank), db = shaped(DTYPE_F32, columns, rank);
+    Case built = {.gpu_only = shape->gpu_only};
     gated_narrow_backward_args *gradient = &built.args.gated_narrow_backward;
-    if (op == OP_matmul) {
-        built.args.matmul =
-            option ? (matmul_args){one, wide, da, da, absent, 1, 0, 1}
-                   : (matmul_args){wide, shaped(type, rank, columns), absent, one, absent, 0, 1, -0.3};
-    } else if (op == OP_narrow_backward) {
+    if (op == OP_narrow_backward) {
         built.args.narrow_backward = (narrow_backward_args){wide, b, narrow, narrow, db, absent, ends, 2};
     } else if (op == OP_gated_narrow) {
         built.args.gated_narrow =
@@ -70,7 +63,7 @@ static Case case_of(Op op, const Shape *shape, Dtype type, int option) {
 
 void cases_add_narrow(Cases *cases, Op op) {
     bool gates = op == OP_gated_narrow || op == OP_gated_narrow_backward;
-    if (!gates && op != OP_matmul && op != OP_narrow_backward)
+    if (!gates && op != OP_narrow_backward)
         return;
     const Shape *shapes = gates ? GATES : MATMULS,
                 *end = shapes + (gates ? COUNT_OF(GATES) : COUNT_OF(MATMULS));
@@ -78,10 +71,8 @@ void cases_add_narrow(Cases *cases, Op op) {
         for (int option = 0; option < (op == OP_gated_narrow_backward ? OPTIONS : 2); option++)
             for (Dtype type = shape->gpu_only ? DTYPE_BF16 : DTYPE_F32; type <= DTYPE_F16; type++) {
                 Case built = case_of(op, shape, type, option);
-                if (op == OP_matmul && !shape->gpu_only)
-                    continue;
                 built.placement = shape->gpu_only && type == DTYPE_F16 ? PADDED : PACKED;
-                built.in_place |= built.placement == PADDED;
+                built.in_place = built.placement == PADDED;
                 cases_add(cases, built);
                 if (!shape->gpu_only)
                     cases_add_varied(cases, built);
