@@ -117,13 +117,17 @@ PORTABLE int scale_encode(float centered, float normalizer) {
 }
 
 // Rounds twice, as bitsandbytes does: a fused multiply-add would change the last bit.
-PORTABLE float scale_decode(int code, float group_scale, float offset) {
+PORTABLE float scale_from_level(float level, float group_scale, float offset) {
 #ifdef __CUDA_ARCH__
-    return __fadd_rn(__fmul_rn(scale_level(code), group_scale), offset);
+    return __fadd_rn(__fmul_rn(level, group_scale), offset);
 #else
-    float centered = scale_level(code) * group_scale;
+    float centered = level * group_scale;
     return centered + offset;
 #endif
+}
+
+PORTABLE float scale_decode(int code, float group_scale, float offset) {
+    return scale_from_level(scale_level(code), group_scale, offset);
 }
 
 #endif

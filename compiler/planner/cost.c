@@ -12,15 +12,15 @@ static const double WASTED_KEYS = 250;             // a query, in the tiles on t
 static const double SOFTMAX_COLUMNS = 55;          // a score's softmax takes as long as this much more head
 static const double FP8_SPEEDUP = 1.6;             // of a matmul with a scale a row, over bf16
 static const double RATED_HEAD_SIZE = 128;
-static const double GROUPED_TILE = 128;
-static const double GROUPED_SHARE = 0.45; // of a dense matmul's rate, from one profile on an H200
+static const double GROUPED_SHARE = 0.63;    // of a dense matmul's rate
+static const double IDLE_ROWS = 32;          // an expert's, in its tiles
+static const double DEQUANTIZING_ROWS = 130; // an expert's weights take as long as this many rows
+static const double GROUPED_COLUMNS = 64;    // a narrower result takes as long as this
 
-// Each expert's last tile is half empty on average, and a narrow result takes as long as a whole tile's
-// columns.
 static double grouped_overhead(const grouped_matmul_args *op) {
-    double rows = (double)MAX(op->out.rows, 1), columns = (double)op->out.columns;
-    double idle_rows = fmin((double)op->offsets.columns - 1, rows) * GROUPED_TILE / 2;
-    return (1 + idle_rows / rows) * ceil(columns / GROUPED_TILE) * GROUPED_TILE / columns / GROUPED_SHARE;
+    double rows = (double)MAX(op->out.rows, 1), experts = fmin((double)op->offsets.columns - 1, rows);
+    return fmax(rows + IDLE_ROWS * experts, DEQUANTIZING_ROWS * experts) / rows *
+           fmax(GROUPED_COLUMNS / (double)op->out.columns, 1) / GROUPED_SHARE;
 }
 
 static double masked_elements(Op op, const Arguments *args) {

@@ -39,15 +39,18 @@ template <int RUNNING, typename... Results> __device__ void await(Results &...re
 #define SUMS_32 FOUR_BLOCKS(0)
 #define SUMS_64 SUMS_32, FOUR_BLOCKS(4)
 #define SUMS_128 SUMS_64, FOUR_BLOCKS(8), FOUR_BLOCKS(12)
-#define SUMS_256 SUMS_128, FOUR_BLOCKS(16), FOUR_BLOCKS(20), FOUR_BLOCKS(24), FOUR_BLOCKS(28)
+#define SUMS_160 SUMS_128, FOUR_BLOCKS(16)
+#define SUMS_192 SUMS_160, FOUR_BLOCKS(20)
+#define SUMS_224 SUMS_192, FOUR_BLOCKS(24)
+#define SUMS_256 SUMS_224, FOUR_BLOCKS(28)
 #define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_256 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
-    "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-    "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NAMES_160 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_224 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_256 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA_OF(type, columns, operands, ...) \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
                  " {" NAMES_##columns "}, " operands ";" : SUMS_##columns : __VA_ARGS__)
@@ -59,14 +62,18 @@ template <int RUNNING, typename... Results> __device__ void await(Results &...re
 // clang-format on
 
 // The operands that follow the matrices: whether to add to the sums, two signs, and the transposes.
-template <typename Element, bool ADD, int COLUMNS>
+template <typename Element, bool ADD, bool TRANSPOSE_LEFT = false, int COLUMNS>
 __device__ void multiply_transposed(Fragment<COLUMNS> &sums, uint64_t left, uint64_t right) {
-    if constexpr (COLUMNS == 32)
-        WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(left), "l"(right), "n"((int)ADD));
-    else if constexpr (COLUMNS == 64)
-        WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"((int)ADD));
-    else
-        WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"((int)ADD));
+    static_assert(COLUMNS % 32 == 0 && COLUMNS != 96 && COLUMNS <= 192);
+#define WITH_COLUMNS(columns, operands)                                                                      \
+    if constexpr (COLUMNS == columns)                                                                        \
+    WGMMA(columns, operands, "l"(left), "l"(right), "n"((int)ADD), "n"((int)TRANSPOSE_LEFT))
+    WITH_COLUMNS(32, "%16, %17, %18, 1, 1, %19, 0");
+    WITH_COLUMNS(64, "%32, %33, %34, 1, 1, %35, 0");
+    WITH_COLUMNS(128, "%64, %65, %66, 1, 1, %67, 0");
+    WITH_COLUMNS(160, "%80, %81, %82, 1, 1, %83, 0");
+    WITH_COLUMNS(192, "%96, %97, %98, 1, 1, %99, 0");
+#undef WITH_COLUMNS
 }
 
 template <typename Element, int COLUMNS>

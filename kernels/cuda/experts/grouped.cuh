@@ -25,27 +25,64 @@ inline bool is_in_packs(const Tensor &tensor) {
     return rows_aligned(tensor) && tensor.columns % PACK == 0;
 }
 
-// The block copies a panel in passes. In each, a thread has one chunk, of row panel_row(pass).
-constexpr int ROW_CHUNKS = PANEL_COLUMNS / CHUNK_COLUMNS, PASS_ROWS = BLOCK_THREADS / ROW_CHUNKS;
+// The last expert whose entry of the ascending `starts` is at most `place`.
+DEVICE int expert_of(const int32_t *starts, int experts, int place) {
+    int low = 0, high = experts - 1;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (starts[middle + 1] <= place)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
 
-DEVICE int panel_row(int pass) {
-    return pass * PASS_ROWS + threadIdx.x / ROW_CHUNKS;
+// THREADS threads copy a panel in passes. In each, a thread has one chunk, of row panel_row(pass).
+constexpr int ROW_CHUNKS = PANEL_COLUMNS / CHUNK_COLUMNS;
+
+template <int THREADS> DEVICE int panel_row(int pass) {
+    return pass * (THREADS / ROW_CHUNKS) + threadIdx.x % THREADS / ROW_CHUNKS;
 }
 
 // row_of(pass) is the matrix's row for this thread, or negative for zeros. So are columns past its last.
-template <int ROWS, class T, class RowOf>
-DEVICE void start_panel(uint32_t address, const View<T> &matrix, int first_column, RowOf row_of) {
+// Rows from `wanted` on may keep what they held.
+template <int ROWS, int THREADS, class T, class RowOf>
+DEVICE void start_panel(uint32_t address, const View<T> &matrix, int first_column, RowOf row_of,
+                        int wanted = ROWS) {
     int column = threadIdx.x % ROW_CHUNKS * CHUNK_COLUMNS;
-    address += SharedTile<ROWS, PANEL_COLUMNS>::offset(panel_row(0), column);
-    UNROLLED for (int pass = 0; pass < ROWS / PASS_ROWS; pass++) {
+    bool inside = first_column + column < matrix.columns;
+    const T *source = matrix.data + (inside ? first_column + column : 0);
+    _Pragma("unroll 4") for (int pass = 0; pass * (THREADS / ROW_CHUNKS) < wanted; pass++) {
         int row = row_of(pass);
-        bool present = row >= 0 && first_column + column < matrix.columns;
-        start_copy(address + pass * PASS_ROWS * PANEL_ROW_BYTES,
-                   present ? &matrix.at(row, first_column + column) : matrix.data, present);
+        start_copy(address + SharedTile<ROWS, PANEL_COLUMNS>::offset(panel_row<THREADS>(pass), column),
+                   source + (uint64_t)(uint32_t)max(row, 0) * (uint32_t)matrix.stride, inside && row >= 0);
     }
 }
 
+// The portable kernels' steps each fill a slot of shared memory, some steps before they are multiplied.
+__host__ __device__ constexpr int slots_for(int capability) {
+    return capability < AMPERE ? 2 : 3;
+}
+
+DEVICE void commit_copies() {
+    if constexpr (!BEFORE_AMPERE)
+        asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Until at most PENDING of this thread's commits are left, the latest ones.
+template <int PENDING> DEVICE void wait_for_copies() {
+    if constexpr (!BEFORE_AMPERE)
+        asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+namespace experts {
+
+bool hopper_matmul_takes(const grouped_matmul_args &op, const Launch &launch);
+const char *hopper_matmul(const grouped_matmul_args &op, const Launch &launch);
 bool tiled_matmul_takes(const grouped_matmul_args &op, const Launch &launch);
 const char *tiled_matmul(const grouped_matmul_args &op, const Launch &launch);
+
+} // namespace experts
 
 #endif
