@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#include "kernels/recurrent/delta_rule.h"
+
 // A matmul's fixed cost, and attention's, in launches of a plain kernel.
 static const double LAUNCHES[WORK_KINDS] = {[WORK_MATMUL] = 2.2, [WORK_ATTENTION] = 4.5, [WORK_OTHER] = 1.1};
 static const double MATMUL_BANDWIDTH_SHARE = 0.89; // narrow matmuls stream less well than plain kernels
@@ -16,6 +18,7 @@ static const double GROUPED_SHARE = 0.63;    // of a dense matmul's rate
 static const double IDLE_ROWS = 32;          // an expert's, in its tiles
 static const double DEQUANTIZING_ROWS = 130; // an expert's weights take as long as this many rows
 static const double GROUPED_COLUMNS = 64;    // a narrower result takes as long as this
+static const double FITTED_LENGTH = 2048; // the other constants hold the delta rule's wait for so many tokens
 
 static double grouped_overhead(const grouped_matmul_args *op) {
     double rows = (double)MAX(op->out.rows, 1), experts = fmin((double)op->offsets.columns - 1, rows);
@@ -37,6 +40,14 @@ static double softmax_overhead(Op op, const Arguments *args) {
     double head_size =
         (double)(op == OP_attention ? args->attention.head_size : args->attention_backward.head_size);
     return (1 + SOFTMAX_COLUMNS / head_size) / (1 + SOFTMAX_COLUMNS / RATED_HEAD_SIZE);
+}
+
+// The delta rule takes an example's chunks one after another, however few its heads. In one profile of 32,768
+// tokens on an H200, each took about as long as a launch going forward, and twice that going backward.
+static double serial_launches(Op op, const Arguments *args, const Conditions *conditions) {
+    double passes = op == OP_delta_rule ? 1 : op == OP_delta_rule_backward ? 2 : 0;
+    double length = fmin((double)args->operands[0].rows, 2 * conditions->keys_per_query);
+    return passes * (length - FITTED_LENGTH) / DELTA_CHUNK;
 }
 
 double cost_hidden_seconds(const Instruction *instruction, const Speeds *speeds) {
@@ -61,5 +72,6 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
         work.flops /= FP8_SPEEDUP;
     double arithmetic_s = work.flops > 0 ? work.flops / speeds->flops_per_s[work.kind] : 0;
     double launch_s = LAUNCHES[work.kind] * speeds->launch_s - cost_hidden_seconds(instruction, speeds);
-    return launch_s + fmax(arithmetic_s, work.bytes / speeds->bytes_per_s);
+    double serial_s = serial_launches(instruction->op, &args, conditions) * speeds->launch_s;
+    return launch_s + fmax(fmax(arithmetic_s, serial_s), work.bytes / speeds->bytes_per_s);
 }

@@ -6,6 +6,7 @@ import pytest
 from support.contexts import FEATURES, GRID, TRIALS, assert_matches_one_device, train
 from support.layouts import layout_settings
 from support.losses import assert_resumes, assert_same_run
+from support.programs import ROOT, explain
 from support.random_families import SMALL_BATCHES, RandomFamilyJob, assert_same_update
 from support.random_jobs import PLAIN
 from support.ranks import QLRUN, Job
@@ -53,3 +54,8 @@ def test_a_dead_or_frozen_rank_ends_the_job(tmp_path, number, cause):
         ranks.finish(1)
         (message,) = ranks.messages()
         assert message.startswith("qlrun: rank 1 on ") and cause in message and not ranks.processes()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/long/*.lua")), ids=lambda path: path.stem)
+def test_a_long_recipe_fits(path):
+    assert all(device["total_bytes"] <= device["capacity_bytes"] for device in explain(path)["devices"])
