@@ -1,6 +1,7 @@
 """The sampling routine against the forward pass that it was copied from, which has no cache."""
 
 import pytest
+from support.draws import assert_draws_are_fair
 from support.serving import START, answers, evaluate, generate, least_memory
 from support.tiny_families import STATEFUL
 from support.tiny_model import Project, make_rows, write_rows
@@ -48,3 +49,7 @@ def test_an_answer_that_stops_hands_on_its_place_and_rows(tmp_path):
     assert len({len(answer) for answer in answers(lines)}) > 4
     assert all(token % 8 for answer in answers(lines) for token in answer[:-1])
     assert lines == generate(project, *flags, "--batch", 1) == generate(project, *flags, "--batch", 12)
+
+
+def test_draws_at_every_position_follow_the_models_distribution(tmp_path):
+    assert_draws_are_fair(tmp_path)

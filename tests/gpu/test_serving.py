@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from support.draws import assert_draws_are_fair
 from support.pairs import pair_project
 from support.programs import HAS_GPU
 from support.serving import START, answers, evaluate, generate, least_memory
@@ -87,3 +88,7 @@ def test_every_family_gives_the_cpus_tokens(tmp_path, family):
     """tests/oracle compares the CPU's with transformers'."""
     project = Project(tmp_path, family=family)
     assert generate(project, *HERE, *FP32, *ROWS) == generate(project, *CPU, *ROWS)
+
+
+def test_bf16_draws_follow_the_models_distribution(tmp_path):
+    assert_draws_are_fair(tmp_path, *HERE[2:], *BF16)
