@@ -88,6 +88,7 @@ static void resize(Op op, Arguments args, int index) {
     char *name = text_format(" %s.%s ", OPS[op].name, OPS[op].operands[index].name);
     bool free_rows = strstr(FREE_ROWS, name), free_shape = strstr(FREE_SHAPES, name);
     bool free_columns = strstr(FREE_COLUMNS, name);
+    free_rows |= strstr(name, " grouped_matmul.a ") && args.grouped_matmul.indices.columns;
     int64_t most_columns = strstr(name, "convolution") ? MAX_TAPS : INT64_MAX;
     free(name);
     for (int change = -1; change <= 1 && !free_shape; change += 2) {

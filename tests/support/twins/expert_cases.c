@@ -27,7 +27,6 @@ static const Scene SCENES[] = {
     {3, 8, 300, 64, 64, 16, EVEN, true},
     {70, 2, 3, 200, 72, 4, EVEN, true},
     {1100, 8, 128, 32, 32, 8, EVEN, true},
-    {2, 2, 2, 32, 1056, 8, EVEN, false},
     {1100, 8, 40, 128, 576, 16, EVEN, true}, // several jobs for each of a Hopper's processors
     {145, 2, 2, 320, 192, 24, EVEN, true},
     {180, 1, 1, 128, 256, 8, EVEN, true},
@@ -35,6 +34,7 @@ static const Scene SCENES[] = {
     {250, 2, 2, 64, 128, 72, EVEN, true},
     {553, 2, 4, 192, 320, 16, MOSTLY_EMPTY, true},
     {700, 2, 11, 448, 16, 16, EVEN, true},
+    {2, 2, 2, 32, 1056, 8, EVEN, false},
 };
 
 static const Tensor ABSENT = {0};
