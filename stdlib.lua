@@ -25,6 +25,7 @@
 ---@field about string
 ---@field learning_rate? number a loss's default
 ---@field pairs? { trains_prompt: boolean, overlong: string?, unpaired: boolean? } if a loss takes pairs
+---@field prompts? boolean a loss takes prompts alone
 ---@field positional? string the field that takes the values written without a key
 ---@field fields table<string, SchemaField>
 
@@ -87,7 +88,7 @@ constructors.recipe = {
     },
     loss = {
       kind = "choice", default = { kind = "sft" },
-      constructors = { "sft", "orpo", "dpo", "simpo", "kto", "reward_model", "classify", "distill" },
+      constructors = { "sft", "orpo", "dpo", "simpo", "kto", "reward_model", "classify", "distill", "grpo" },
       about = "what training minimises",
     },
     data = {
@@ -374,6 +375,51 @@ constructors.distill = {
     },
     on = constructors.sft.fields.on,
     dropout = PAIR_DROPOUT,
+  },
+}
+
+constructors.grpo = {
+  about = "group relative policy optimization: the model answers prompts, and rewards judge the answers",
+  learning_rate = 1e-6,
+  prompts = true,
+  fields = {
+    rewards = {
+      kind = "list", required = true, min = 1, max = 32, named_by = "name", noun = "reward",
+      item = { kind = "choice", constructors = { "reward" } },
+      about = "an answer's reward is their weighted sum",
+    },
+    group = { kind = "integer", default = 8, min = 2, max = 1024, about = "answers to each prompt" },
+    max_new_tokens = {
+      kind = "integer", default = 256, min = 1, max = 1 << 20, about = "where an answer is cut off",
+    },
+    temperature = {
+      kind = "number", default = 1, min = 0.01, max = 100,
+      about = "divides the logits, in sampling and in training",
+    },
+    beta = { kind = "number", default = 0, min = 0, about = "the weight of the divergence from the start" },
+    variant = {
+      kind = "word", default = "dapo", words = { "dapo", "grpo", "dr_grpo" },
+      about = "the mean is over the step's tokens, over each answer's, or over as many as there could be",
+    },
+    scale = {
+      kind = "word", default = "group", words = { "group", "batch", "none" },
+      about = "whose deviation of rewards divides an advantage",
+    },
+    mask_truncated = { kind = "boolean", default = false, about = "whether cut-off answers go untrained" },
+    chat_template_kwargs = { kind = "variables", about = "for the chat template, unless a row has its own" },
+  },
+}
+
+constructors.reward = {
+  about = "one of GRPO's rewards",
+  positional = "name",
+  fields = {
+    name = { kind = "name", required = true, about = "in the metrics, and for --reward" },
+    score = {
+      kind = "score",
+      about = "turns an answer and its row into a number or nil; without it, --reward names a program",
+    },
+    weight = { kind = "number", default = 1, min = -1000, max = 1000, about = "multiplies it" },
   },
 }
 

@@ -22,6 +22,10 @@ PORTABLE float curve_value(int64_t function, float x) {
         return x - logf(complement_of(x));
     case CURVE_TANH:
         return tanhf(x);
+    case CURVE_EXP:
+        return expf(x);
+    case CURVE_HALF_SQUARE:
+        return x * x / 2;
     default:
         return x < 0 ? 0 : x;
     }
@@ -35,6 +39,10 @@ PORTABLE float curve_slope(int64_t function, float x) {
         return 1 / complement_of(x);
     case CURVE_TANH:
         return 1 / coshf(x) / coshf(x);
+    case CURVE_EXP:
+        return expf(x);
+    case CURVE_HALF_SQUARE:
+        return x;
     default:
         return x > 0 ? 1 : 0;
     }

@@ -48,7 +48,15 @@ typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_SIGMOID, ACTIVA
 typedef enum { STACK_FLOATS, STACK_NF4, STACK_FP4, STACK_MXFP4, STACK_FORMATS } StackFormat;
 
 // CURVE_LOG_ODDS is ln(p / (1 - p)) at x = ln p, with 1 - p taken as at least 1e-7.
-typedef enum { CURVE_LOG_SIGMOID, CURVE_LOG_ODDS, CURVE_RELU, CURVE_TANH, CURVE_COUNT } CurveFunction;
+typedef enum {
+    CURVE_LOG_SIGMOID,
+    CURVE_LOG_ODDS,
+    CURVE_RELU,
+    CURVE_TANH,
+    CURVE_EXP,
+    CURVE_HALF_SQUARE,
+    CURVE_COUNT
+} CurveFunction;
 
 // A row of attention's `segments`. A segment's keys are its ancestors' and then its own, numbered from 0.
 // Its queries line up with the last of them, so query_length <= key_length. The query at number p sees

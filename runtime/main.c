@@ -31,14 +31,16 @@ static const char USAGE[] =
     "  --restart           discard the output's run; its adapter stays until the new one is whole\n"
     "  --check             verify the plan and its files, with no GPU, and exit\n"
     "  --rehearse          run all ranks on one GPU of any kind, whatever its driver takes\n"
-    "  --timeout SECONDS   end a job of several ranks if one stalls this long (300)\n"
+    "  --timeout SECONDS   end the job if a rank or a reward's program stalls this long (300)\n"
+    "  --reward NAME=COMMAND  run this shell command for that reward\n"
     "  --profile           time each op of one step, write trace.json, and exit\n"
     "  --version           name the release\n"
     "  -h, --help          show this\n";
 
 typedef struct {
     Locations locations;
-    int64_t stop_after, timeout_s;
+    Judging judging;
+    int64_t stop_after;
     bool extend, restart, check, rehearse, profile;
     const char *answer; // to --help or --version
 } Options;
@@ -66,10 +68,14 @@ static bool take_flag(int flag, const char *word, Options *options, Error *error
     case 'a':
         LIST_PUSH(options->locations.adapters, optarg);
         return strchr(optarg, '=') || FAIL(error, "--adapter takes NAME=DIR, not '%s'", optarg);
+    case 'j':
+        LIST_PUSH(options->judging.programs, optarg);
+        return (strchr(optarg, '=') && strchr(optarg, '=')[1]) ||
+               FAIL(error, "--reward takes NAME=COMMAND, not '%s'", optarg);
     case 's':
         return parse_count(optarg, "--stop-after takes a step", &options->stop_after, error);
     case 'w':
-        return parse_count(optarg, "--timeout takes whole seconds", &options->timeout_s, error);
+        return parse_count(optarg, "--timeout takes whole seconds", &options->judging.timeout_s, error);
     case 'x':
         return options->extend = true;
     case 'r':
@@ -100,6 +106,7 @@ static bool parse_options(int argc, char **argv, Options *options, Error *error)
         {"teacher", required_argument, NULL, 'd'},
         {"tokens", required_argument, NULL, 't'},
         {"adapter", required_argument, NULL, 'a'},
+        {"reward", required_argument, NULL, 'j'},
         {"stop-after", required_argument, NULL, 's'},
         {"timeout", required_argument, NULL, 'w'},
         {"extend", no_argument, NULL, 'x'},
@@ -147,9 +154,12 @@ static ExitStatus train(Engine *engine, Job *job, Output *output, const Options 
     if (!trained && output->step >= options->stop_after)
         return EXIT_RESUMABLE;
     Cluster *cluster = &engine->cluster;
+    if (!trained && !cluster_all(cluster, judge_check_programs(job, &options->judging, error), error))
+        return EXIT_USAGE;
     if (!cluster_all(cluster, job->rank > 0 || preflight_disk(job, output->step, error), error) ||
         !open_inputs(cluster, job, options, error) ||
-        !cluster_all(cluster, output_check_inputs(output, error), error))
+        !cluster_all(cluster, output_check_inputs(output, error), error) ||
+        (!trained && !judge_open(&engine->rollout.judge, job, &options->judging, cluster, error)))
         return EXIT_FAILED;
     if (job->rank == 0)
         loading_announce(job);
@@ -228,12 +238,13 @@ static ExitStatus run_or_launch(Engine *engine, Job *job, const Options *options
         launch_warn_of_copies();
     if (job->plan.layout.ranks.count == 1 || options->check)
         return run(engine, job, options, error);
-    Launch launch = {argv, job->settings.gpu, options->rehearse, options->timeout_s};
+    Launch launch = {argv, job->settings.gpu, options->rehearse, options->judging.timeout_s};
     return launch_ranks(&launch, &job->plan.layout, error);
 }
 
 int main(int argc, char **argv) {
-    Options options = {.stop_after = INT64_MAX, .timeout_s = DEFAULT_TIMEOUT_S};
+    Options options = {.stop_after = INT64_MAX,
+                       .judging = {&options.locations, .timeout_s = DEFAULT_TIMEOUT_S}};
     Job job = {0};
     Engine engine = {0};
     Error error;
@@ -250,5 +261,6 @@ int main(int argc, char **argv) {
     engine_stop(&engine);
     job_close(&job);
     free(options.locations.adapters.items);
+    free(options.judging.programs.items);
     return status;
 }

@@ -7,6 +7,7 @@ local losses = require "losses"
 local models = require "models"
 local preference_pairs = require "data.pairs"
 local problem = require "host.problem"
+local prompts = require "data.prompts"
 local recipes = require "recipe"
 local regex = require "native.regex"
 local summaries = require "data.summary"
@@ -169,6 +170,7 @@ local function write_text(recipe, source, config, limit)
   if #shown > 0 then
     local total = summaries.counted(summary.train.examples + summary.eval.examples, "example")
     local key = losses.find(recipe.settings.loss).labels and "the last token is scored"
+      or prompts.wanted_by(recipe.settings.loss) and "the model's answers will follow"
       or "trained tokens are in " .. OPEN .. CLOSE
     system.print(("Showing %d of %s; %s.\n"):format(#shown, total, key))
   end

@@ -117,6 +117,9 @@ return {
   flags = flags.joined(FLAGS, subjects.FLAGS, forward.FLAGS),
   run = function(options, path)
     local subject = subjects.open(path, options, forward.overrides(options))
+    if subject.recipe.settings.loss.rewards then
+      problem.raise(path, "qlc eval samples no answers; the run's metrics.jsonl has their held-out reward")
+    end
     local job = open_trained(subject, nil, true)
     local line = examples.with_file(subject, job, function(tokens_path)
       return evaluate(subject, job, tokens_path)

@@ -122,7 +122,7 @@ local function dispatch(words)
   elseif name == "--version" then
     return system.print(("qlc %s\n"):format(system.VERSION))
   end
-  local known = false
+  local known = name == "judge" -- qlrun's own
   for _, candidate in ipairs(NAMES) do
     known = known or candidate == name
   end

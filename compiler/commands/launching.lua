@@ -11,7 +11,8 @@ launching.FLAGS = {
   { name = "--extend", help = "go on from the output's last state, to another length" },
   { name = "--restart", help = "discard the output's run; its adapter stays until the new one is whole" },
   { name = "--rehearse", help = "run all ranks on one GPU of any kind" },
-  { name = "--timeout", value = "SECONDS", help = "end a job of several ranks if one stalls this long" },
+  { name = "--timeout", value = "SECONDS", help = "end the job if a rank or a reward stalls this long" },
+  { name = "--reward", value = "NAME=COMMAND", repeats = true, help = "run this shell command for a reward" },
 }
 
 ---@param recipe Recipe
@@ -33,7 +34,9 @@ function launching.command(program, output, options, words)
   local command = { files.join(files.folder(files.absolute "/proc/self/exe"), program), table.unpack(words) }
   for _, flag in ipairs(launching.FLAGS) do
     local value = flag.name == "--output" and output or options[flag.name:sub(3)]
-    command[#command + 1] = value and flag.name .. (flag.value and "=" .. value or "") or nil
+    for _, each in ipairs(flag.repeats and value or { value }) do
+      command[#command + 1] = flag.name .. (flag.value and "=" .. each or "")
+    end
   end
   return command
 end

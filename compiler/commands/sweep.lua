@@ -9,7 +9,7 @@ local run_trials = require "commands.sweeping.queue"
 local system = require "native.system"
 
 local RESUMABLE, KILLED = 75, 128
-local USUAL_METRICS = { "eval_loss", "reward", "loss" }
+local USUAL_METRICS = { "eval_reward", "reward", "eval_loss", "loss" }
 
 ---@class Standing
 ---@field trial Trial
@@ -37,7 +37,7 @@ local function choose_metric(standings)
       end
     end
   end
-  return chosen or USUAL_METRICS[1]
+  return chosen or "eval_loss"
 end
 
 ---Only a finished run has an adapter to judge: that of its best step under train.best, else of its last.

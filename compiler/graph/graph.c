@@ -4,9 +4,9 @@
 
 #include "runtime/base/hash.h"
 
-static const char *const BLOCK_NAMES[BLOCK_COUNT] = {"load",      "begin", "forward", "backward", "evaluate",
-                                                     "reference", "pool",  "survey",  "tally",    "report",
-                                                     "update",    "open",  "prefill", "fork",     "decode"};
+static const char *const BLOCK_NAMES[BLOCK_COUNT] = {
+    "load",   "begin", "forward", "backward", "evaluate", "rewind",  "reference", "return", "pool",
+    "survey", "tally", "report",  "update",   "open",     "prefill", "fork",      "decode"};
 
 const char *const PARAMETER_ROLE_NAMES[PARAMETER_ROLES + 1] = {
     "lora_a", "lora_b", "magnitude", "norm", "head", "embedding", "linear", "bias", "other"};

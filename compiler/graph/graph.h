@@ -16,7 +16,9 @@ enum {
     BLOCK_FORWARD,
     BLOCK_BACKWARD,
     BLOCK_EVALUATE,
+    BLOCK_REWIND, // with BLOCK_RETURN, around a reference block that runs at each step
     BLOCK_REFERENCE,
+    BLOCK_RETURN,
     BLOCK_POOL, // what the reference block left on each replica
     BLOCK_SURVEY,
     BLOCK_TALLY, // what the survey block left on each replica

@@ -1,5 +1,5 @@
 -- The builder's primitives for losses: log-probabilities, sums over examples, and metrics.
-local CURVES = { log_sigmoid = 0, log_odds = 1, relu = 2, tanh = 3 }
+local CURVES = { log_sigmoid = 0, log_odds = 1, relu = 2, tanh = 3, exp = 4, half_square = 5 }
 
 ---@class Builder
 local Builder = {}
@@ -11,7 +11,7 @@ function Builder:constant(value, like)
   return self:emit("fill", { value = value }, like)
 end
 
----@param name "log_sigmoid"|"log_odds"|"relu"|"tanh" log_odds takes a log-probability
+---@param name "log_sigmoid"|"log_odds"|"relu"|"tanh"|"exp" log_odds takes a log-probability
 ---@param x Value f32
 ---@return Value
 function Builder:curve(name, x)
@@ -30,6 +30,13 @@ function Builder:sigmoid(x)
   return self:scale(self:add(self:curve("tanh", self:scale(x, 0.5)), self:constant(1, x)), 0.5)
 end
 
+---It is the slope of x^2 / 2, and no gradient passes through a slope.
+---@param x Value f32
+---@return Value x as a constant
+function Builder:detach(x)
+  return self:emit("curve", { x = x, ["function"] = CURVES.half_square, derivative = 1 }, x)
+end
+
 ---The slope of log_sigmoid at x is sigmoid(-x), and sigmoid(x) / sigmoid(-x) is e^x.
 ---@param logprob Value f32
 ---@return Value probability through which no gradient passes
@@ -40,7 +47,7 @@ function Builder:probability(logprob)
   return self:div(slope(self:scale(logprob, -1)), slope(logprob))
 end
 
----@param x Value a number for each example
+---@param x Value a number for each example, or for each target of a loss that samples
 ---@return Value reference what it was before step 1, without dropout
 function Builder:reference(x)
   return self.graph:reference(x)
@@ -55,10 +62,11 @@ end
 ---@param picks Value a column for each row
 ---@param described? boolean
 ---@param cap? number
+---@param temperature? number
 ---@return Value logprobs of those columns
 ---@return LogitTraits traits as from `logprobs`
-function Builder:log_softmax(logits, picks, described, cap)
-  local fields, traits = { logits = logits, tokens = picks, cap = cap }, {}
+function Builder:log_softmax(logits, picks, described, cap, temperature)
+  local fields, traits = { logits = logits, tokens = picks, cap = cap, temperature = temperature }, {}
   for _, name in ipairs(described and { "mean", "entropy", "hit" } or { "hit" }) do
     traits[name] = self.graph:temporary("f32", picks.count, 1)
     fields[name] = traits[name]
@@ -78,12 +86,14 @@ end
 ---@param hidden Value
 ---@param head Value
 ---@param described? boolean
+---@param temperature? number divides the logits
 ---@return Value logprobs
 ---@return LogitTraits traits only `hit` unless `described`, which reads the logits twice more
-function Builder:logprobs(hidden, head, described)
+function Builder:logprobs(hidden, head, described, temperature)
   self:within(head.path or "lm_head")
   local logits = self:project(self:at_targets(hidden), head)
-  local logprobs, traits = self:log_softmax(logits, self.graph:feed "target_tokens", described, head.cap)
+  local targets = self.graph:feed "target_tokens"
+  local logprobs, traits = self:log_softmax(logits, targets, described, head.cap, temperature)
   self:within ""
   self.graph:open "loss"
   return logprobs, traits

@@ -380,11 +380,14 @@ static int step_sum(lua_State *lua) {
     return push_stand_in(lua, graph, value, &graph->step_sums);
 }
 
-// graph:reference(value): what a value with a row for each example was before step 1.
+// graph:reference(value): what a value with a row for each example or target was before step 1.
 static int reference(lua_State *lua) {
     Graph *graph = graph_check(lua, 1);
     View value = check_value(lua, graph, 2);
-    luaL_argcheck(lua, value.count == COUNT_EXAMPLES && value.columns == 1, 2, "not a number an example");
+    luaL_argcheck(lua, (value.count == COUNT_EXAMPLES || value.count == COUNT_TARGETS) && value.columns == 1,
+                  2, "not a number an example or a target");
+    luaL_argcheck(lua, !graph->references.count || graph->references.items->count == value.count, 2,
+                  "not of the first one's count");
     return push_stand_in(lua, graph, value, &graph->references);
 }
 

@@ -145,7 +145,9 @@ static bool is_switched_off(const AttributeInfo *info, Attribute value) {
         return !value.integer;
     if (info->kind == ATTRIBUTE_TEXT)
         return !value.text || !*value.text;
-    return (strcmp(info->name, "cap") == 0 || strcmp(info->name, "rate") == 0) && value.real == 0;
+    return (strcmp(info->name, "cap") == 0 || strcmp(info->name, "rate") == 0 ||
+            strcmp(info->name, "temperature") == 0) &&
+           value.real == 0;
 }
 
 static void print_attribute(const Printer *printer, const AttributeInfo *info, Attribute value) {

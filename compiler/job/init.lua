@@ -13,6 +13,7 @@ local preference_pairs = require "data.pairs"
 local problem = require "host.problem"
 local replacements = require "adapters.replacements"
 local results = require "job.results"
+local rollouts = require "job.rollouts"
 local summaries = require "data.summary"
 local teachers = require "job.teachers"
 
@@ -166,6 +167,7 @@ function jobs.learning(job)
     fuse = settings.execution.fuse, fp8 = job.device.precision == "fp8",
     sampling = losses.find(settings.loss).sampling,
     dropout = settings.loss.dropout, examples = job.data.train.examples + job.data.eval.examples,
+    sampled_targets = rollouts.most_targets(job),
   }
 end
 

@@ -124,4 +124,20 @@ function rollouts.most_targets(job)
   return sampling and examples * sampling.max_new_tokens or 0
 end
 
+---What qlrun and its judge need, beside the generator's settings.
+---@param job Job
+---@return table? described for the manifest
+function rollouts.describe(job)
+  local settings, has_function = job.recipe.settings.loss, false
+  local loss = losses.find(settings)
+  for _, reward in ipairs(settings.rewards or {}) do
+    has_function = has_function or reward.score ~= nil
+  end
+  return loss.sampling and {
+    share = loss.sampling.share or 1, rewards = loss.judge and settings.rewards,
+    code = has_function and job.recipe.code or nil,
+    has_tokenizer = loss.judge and not job.data_is_assumed and job.model.source:file "tokenizer.json" ~= nil,
+  }
+end
+
 return rollouts

@@ -29,7 +29,17 @@ local losses = {}
 ---@field max_new_tokens integer
 ---@field temperature number
 
+---@class JudgedAnswer
+---@field ids integer[]
+---@field cut_off boolean
+---@field rewards table<string, number?> by name
+
+---@class Verdict an answer's value for each field of examples that `build` takes
+---@field untrained? boolean none of its tokens is a target
+---@field [string] number
+
 ---@class Loss
+---@field judge? fun(answers: JudgedAnswer[], settings: table): Verdict[], table<string, number> and metrics
 ---@field segments LossSegment[] in depth-first order
 ---@field fields? LossField[]
 ---@field labels? string[] with these, the head has a score for each, and examples have no targets

@@ -53,6 +53,7 @@ static const Stage DERIVING[] = {
     PASS(drop_training, SERVING),
     PASS(partition, TRAINING | UNORDERED),
     PASS(pack_adapters, 0),
+    PASS(add_rewinding, TRAINING),
     PASS(differentiate, TRAINING),
     PASS(add_update, TRAINING),
     PASS(add_reductions, TRAINING),
@@ -116,14 +117,22 @@ static void add_survey_routine(Graph *graph, const char *name, Trigger when) {
                     CALL(AFTER, BLOCK_TALLY));
 }
 
+static void add_reference_routine(Graph *graph, const char *name, Trigger when) {
+    if (reference_runs_each_step(graph))
+        ADD_ROUTINE(&graph->program, name, when, CALL(BEFORE, BLOCK_REWIND), CALL(LOOP, BLOCK_REFERENCE),
+                    CALL(AFTER, BLOCK_RETURN));
+}
+
 static void add_routines(Graph *graph, bool evaluate) {
     Program *program = &graph->program;
     ADD_ROUTINE(program, "load", TRIGGER_LOAD, CALL(BEFORE, BLOCK_LOAD));
+    add_reference_routine(graph, "reference", TRIGGER_STEP);
     add_survey_routine(graph, "survey", TRIGGER_STEP);
     ADD_ROUTINE(program, "step", TRIGGER_STEP, CALL(BEFORE, BLOCK_BEGIN), CALL(LOOP, BLOCK_FORWARD),
                 CALL(LOOP, BLOCK_BACKWARD), CALL(AFTER, BLOCK_REPORT), CALL(AFTER, BLOCK_UPDATE));
     if (!evaluate)
         return;
+    add_reference_routine(graph, "reference_evaluation", TRIGGER_EVALUATION);
     add_survey_routine(graph, "survey_evaluation", TRIGGER_EVALUATION);
     ADD_ROUTINE(program, "evaluate", TRIGGER_EVALUATION, CALL(BEFORE, BLOCK_BEGIN),
                 CALL(LOOP, BLOCK_EVALUATE), CALL(AFTER, BLOCK_REPORT));

@@ -71,11 +71,12 @@ typedef struct {
     LIST(OptimizerGroup) groups;
     int32_t group_of[PARAMETER_ROLES];
     bool evaluate, fuse;
-    bool fp8;          // for the layers' matmuls with frozen weights
-    bool dropout;      // false switches all of it off
-    int64_t examples;  // of both splits
-    bool forward_only; // nothing is trained, and there is no step
-    bool merge;        // nor a forward pass: the program computes the weights with the adapters merged in
+    bool fp8;                // for the layers' matmuls with frozen weights
+    bool dropout;            // false switches all of it off
+    int64_t examples;        // of both splits
+    int64_t sampled_targets; // the most in a batch
+    bool forward_only;       // nothing is trained, and there is no step
+    bool merge; // nor a forward pass: the program computes the weights with the adapters merged in
     const char *merged_stack; // or only this module's, an expert at a time
     Sampling sampling;
     Role role;
@@ -127,7 +128,7 @@ typedef void PassFunction(Pass *pass);
 // derive/
 PassFunction quantize, replace_modules, load_weights, replace_rows, adapt, pack_adapters, merge_adapters,
     isolate_tensor;
-PassFunction remove_dropout, add_reference, add_survey, add_evaluation, drop_training;
+PassFunction remove_dropout, add_reference, add_rewinding, add_survey, add_evaluation, drop_training;
 PassFunction differentiate, add_update, scale_loss, fold_head;
 // fuse/ and expand/
 PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, restore_inputs, keep_inputs,
@@ -142,6 +143,11 @@ PassFunction divide_tokens, divide_experts, partition, add_reductions, add_excha
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
     decode_ahead, place;
 PassFunction schedule, compact;
+
+// Whether the loss wants the reference of sampled targets, which no routine before step 1 could meet.
+static inline bool reference_runs_each_step(const Graph *graph) {
+    return graph->references.count && graph->references.items->count == COUNT_TARGETS;
+}
 
 // More would hide little more of the gradients' sums, and each costs a launch and its latency.
 enum { GRADIENT_BUCKETS = 8 };

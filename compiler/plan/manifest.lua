@@ -7,6 +7,7 @@ local fused = require "adapters.fused"
 local json = require "native.json"
 local layouts = require "planner.layouts"
 local prefixes = require "planner.prefixes"
+local rollouts = require "job.rollouts"
 local training_of = require "job.training"
 local unread = require "models.unread"
 local with = require "host.with"
@@ -167,6 +168,7 @@ local function summary_of(job, chosen, training)
   local steps = (not job.data_is_assumed or job.recipe.settings.train.steps) and training.steps
   local reference_s = reference_seconds(job, chosen, training.steps)
   local saved_share = chosen.stages[1].levels.shape.saved_share
+  local worked_tokens = rollouts.workload(job).train.tokens
   local whole_s = chosen.start_s + reference_s + training.steps * chosen.step_s
   return {
     fits = chosen.fits,
@@ -179,7 +181,8 @@ local function summary_of(job, chosen, training)
     data = {
       assumed = job.data_is_assumed, examples = job.data.train.examples, tokens = job.data.train.tokens,
       trained_tokens = job.data.train.targets, eval_examples = job.data.eval.examples,
-      saved_tokens = saved_share and math.floor(saved_share * job.data.train.tokens + 0.5),
+      tokens_with_answers = training.sampling and worked_tokens,
+      saved_tokens = saved_share and math.floor(saved_share * worked_tokens + 0.5),
       unshared_because = prefixes.of(job).obstacle,
     },
     steps = steps or json.null,
@@ -223,6 +226,7 @@ function manifests.build(job, chosen, plan_folder)
     adapter_files = adapter_files,
     stack = stack,
     training = training,
+    rollout = rollouts.describe(job),
     device = job.device,
     layout = layout_of(chosen),
     output = recipe.output,

@@ -151,6 +151,8 @@ local function loss_row(manifest)
   local loss, seconds = manifest.recipe.loss, manifest.summary.predicted_reference_seconds
   local remarks = { loss.dropout == false and "dropout is off; loss.dropout = true keeps it" or nil }
   remarks[#remarks + 1] = seconds and ("a reference pass of %s comes first"):format(report.duration(seconds))
+  remarks[#remarks + 1] = loss.group
+    and ("%d answers of up to %s to each prompt"):format(loss.group, counted(loss.max_new_tokens, "token"))
   local name = loss.kind .. (loss.variant and ", " .. loss.variant or "")
   return { "loss", name .. (loss.beta and (", beta %g"):format(loss.beta) or ""),
     remarks[1] and table.concat(remarks, "; ") }
@@ -251,7 +253,8 @@ local function prefix_row(summary)
   if not data.saved_tokens then
     return { "prefixes", summary.choices.share_prefixes and "shared" or "not shared", data.unshared_because }
   end
-  local saved, share = counted(data.saved_tokens, "token"), 100 * data.saved_tokens / data.tokens
+  local saved = counted(data.saved_tokens, "token")
+  local share = 100 * data.saved_tokens / (data.tokens_with_answers or data.tokens)
   return { "prefixes", "shared", ("saves about %s an epoch, %.0f%%"):format(saved, share) }
 end
 

@@ -2,6 +2,7 @@
 -- Ranks are numbered so that the most traffic goes least far.
 local fused = require "adapters.fused"
 local json = require "native.json"
+local losses = require "losses"
 local problem = require "host.problem"
 local with = require "host.with"
 
@@ -108,6 +109,8 @@ end
 local function objection(job, layout)
   if layout.pipeline > job.model:planned_layers() then
     return ("each stage needs a layer, and the model has %d"):format(job.model:planned_layers())
+  elseif layout.data < layout.ranks and losses.find(job.recipe.settings.loss).sampling then
+    return "the loss samples its answers, which takes a whole model on each device, as parallel.data has"
   end
   return layout.expert > 1 and objection_to_experts(job, layout.expert) or nil
 end

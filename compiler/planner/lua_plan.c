@@ -123,6 +123,7 @@ static Learning read_learning(json_object *settings) {
         .role = read_role(json_member(settings, "role", json_type_object)),
         .dropout = json_flag(settings, "dropout", true),
         .examples = json_integer(settings, "examples", 1),
+        .sampled_targets = json_integer(settings, "sampled_targets", 1),
     };
     FOR_EACH_ITEM (group, settings, "groups")
         read_group(group, &learning);

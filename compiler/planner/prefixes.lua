@@ -2,6 +2,7 @@
 local losses = require "losses"
 local packing = require "native.packing"
 local problem = require "host.problem"
+local rollouts = require "job.rollouts"
 
 local prefixes = {}
 
@@ -48,7 +49,7 @@ local function obstacle_in(job, name)
   elseif name == "lengths" then
     local format = "positions rotate otherwise in examples beyond %d tokens"
     local above = math.min(job.model.long_above or ENDLESS, (job.model.teacher or {}).long_above or ENDLESS)
-    return job.data.longest > above and format:format(above) or nil
+    return rollouts.workload(job).longest > above and format:format(above) or nil
   elseif name == "token_paths" then
     return "router_loss counts each example's own tokens"
   end
@@ -74,7 +75,7 @@ end
 ---@param job Job
 ---@return SampledSteps?
 local function sample_of(job)
-  local parents, steps = {}, job.data.sample or {}
+  local parents, steps = {}, rollouts.workload(job).sample or {}
   for index, segment in ipairs(losses.find(job.recipe.settings.loss).segments) do
     parents[index] = segment.parent or 0
   end

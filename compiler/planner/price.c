@@ -163,7 +163,8 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
                          : cost_seconds(&pricer->usual, &roomy, pricer->conditions);
     RegionKind kind = graph_region(pricer->graph, instruction)->kind;
     Totals *totals = &pricer->totals[instruction->region];
-    bool forward = instruction->block == BLOCK_FORWARD || instruction->block == BLOCK_SURVEY;
+    bool forward = instruction->block == BLOCK_FORWARD || instruction->block == BLOCK_SURVEY ||
+                   instruction->block == BLOCK_REFERENCE;
     pricer->seconds[instruction - program->instructions.items] = seconds;
     if (block_runs_at(program, instruction->block, TRIGGER_ONCE)) {
         add_to(prices, "reference_s", seconds);

@@ -5,6 +5,7 @@ local memory_levels = require "planner.levels"
 local layouts = require "planner.layouts"
 local places = require "planner.places"
 local prefixes = require "planner.prefixes"
+local rollouts = require "job.rollouts"
 local shapes = require "planner.shapes"
 local stages = require "planner.stages"
 local with = require "host.with"
@@ -90,6 +91,7 @@ local function host_overhead_bytes(job, derived)
   local train, eval = job.data.train, job.data.eval
   local step_tokens = job.recipe.settings.train.global_batch * job.data.longest
   return derived.snapshot_bytes + INDEX_BYTES * (train.examples + eval.examples)
+    + rollouts.workload(job).host_bytes
     + (prefixes.of(job).on and ID_BYTES * math.min(step_tokens, train.tokens + eval.tokens) or 0)
     + (job.device.backend == "cuda" and CUDA_HOST_RESERVE_BYTES or 0)
 end

@@ -2,6 +2,7 @@
 local losses = require "losses"
 local prefixes = require "planner.prefixes"
 local problem = require "host.problem"
+local rollouts = require "job.rollouts"
 
 local shapes = {}
 
@@ -48,7 +49,7 @@ local CHUNKINGS = {
 ---@param job Job
 ---@return Lengths
 local function measure(job)
-  local data = job.data
+  local data = rollouts.workload(job)
   local lengths, sums = table.move(data.train.lengths, 1, data.train.examples, 1, {}), { [0] = 0 }
   table.sort(lengths)
   local longest, scores = lengths[#lengths], -(data.train.unseen_keys or 0)
@@ -59,7 +60,7 @@ local function measure(job)
   for _, length in ipairs(lengths) do
     scores, spread = scores + length * (length + 1) / 2, spread + (length / mean - 1) ^ 2
   end
-  for examples = 1, math.min(#lengths, job.recipe.settings.train.global_batch) do
+  for examples = 1, math.min(#lengths, data.global_batch) do
     sums[examples] = sums[examples - 1] + lengths[#lengths + 1 - examples]
   end
   return {
@@ -73,7 +74,7 @@ end
 ---@param examples number of a replica
 ---@return number[] rising
 local function step_weights(job, examples)
-  local weights, lengths, train = {}, assert(job.lengths), job.data.train
+  local weights, lengths, train = {}, assert(job.lengths), rollouts.workload(job).train
   local heaviest = lengths.sums[math.ceil(examples)] / (train.tokens / train.examples)
   for index, deviations in ipairs(FIFTHS) do
     weights[index] = math.max(1, math.min(heaviest, examples * (1 + deviations * lengths.unevenness)))
@@ -148,7 +149,7 @@ local function token_capacities(job, lengths, layout)
     examples = (examples + 1) // 2
   end
   capacities[#capacities + 1] = longest
-  local own_examples, train = math.ceil(#sums / replicas), job.data.train
+  local own_examples, train = math.ceil(#sums / replicas), rollouts.workload(job).train
   local most = math.min(sums[own_examples] - 1, useful)
   for _, weight in ipairs { table.unpack(step_weights(job, own_examples), #FIFTHS - 1) } do
     local tokens = math.ceil(math.ceil(weight) * train.tokens / train.examples)
@@ -166,7 +167,7 @@ end
 ---@param replicas integer
 ---@return Shape
 local function unchunked(job, tokens, keys_per_query, replicas)
-  local train, global_batch = job.data.train, job.recipe.settings.train.global_batch
+  local train, global_batch = rollouts.workload(job).train, rollouts.workload(job).global_batch
   local step_examples = train.examples / math.ceil(train.examples / global_batch)
   local length, most_examples = train.tokens / train.examples, math.min(global_batch, tokens)
   local own_examples = replicas > 1 and math.ceil(step_examples / replicas) or step_examples

@@ -185,7 +185,12 @@ function finish.recipe(settings, children)
       local format = "data.max_prompt_length is for pairs, and the loss %s takes none"
       refuse(children.data.children.max_prompt_length or children.data, format, settings.loss.kind)
     end
-    if (loss.pairs or {}).overlong and data.max_length then
+    if loss.prompts and (data.overlong == "truncate" or data.overlong == "split") then
+      local format = 'overlong = "%s" would cut off the end of a prompt, which %s needs; take "drop"'
+      refuse(children.data.children.overlong or children.data, format, data.overlong, settings.loss.kind)
+    elseif loss.prompts and data.max_length then
+      data.overlong = data.overlong or "drop"
+    elseif (loss.pairs or {}).overlong and data.max_length then
       data.overlong = data.overlong or loss.pairs.overlong
     end
   end

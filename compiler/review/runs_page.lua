@@ -1,4 +1,5 @@
 -- The page of qlc report: a row for each run, and a chart for each metric with all the runs on it.
+local add_samples = require "review.samples"
 local document = require "review.document"
 local draw_chart = require "review.chart"
 local size = require("plan.summary").size
@@ -50,6 +51,7 @@ local function main_charts(runs)
     most = math.max(most, extreme(run.series.device_bytes, math.max) or 0)
   end
   return {
+    { title = "Reward", solid = "reward", dots = "eval_reward" },
     { title = "Loss", solid = "loss" },
     { title = "Evaluation loss", dots = "eval_loss" },
     { title = "Learning rate", solid = "learning_rate", from_zero = true },
@@ -162,6 +164,7 @@ return function(runs)
     local others = other_charts(runs, charts)
     add_table(page, runs)
     add_charts(page, runs, charts)
+    add_samples(page, runs)
     if others[1] then
       page:add "<h2>Other metrics</h2>"
       add_charts(page, runs, others)

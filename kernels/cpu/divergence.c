@@ -18,12 +18,12 @@ static void begin_row(Side *side, Tensor logits, int64_t columns, double cap, in
     side->logits = logits;
     side->logits.columns = columns;
     side->cap = cap;
-    side->softmax = softmax_of(&side->logits, cap, row);
+    side->softmax = softmax_of(&side->logits, cap, 1, row);
 }
 
 static void read_side(Side *side, Span span) {
     float largest = side->softmax.largest, log_total = (float)log(side->softmax.total);
-    side->capped = read_capped(&side->logits, side->cap, span, side->buffer);
+    side->capped = read_capped(&side->logits, side->cap, 1, span, side->buffer);
     span_exp(side->capped, span.count, largest, (float)(1 / side->softmax.total), side->probabilities);
     for (int64_t i = 0; i < span.count; i++)
         side->logarithms[i] = side->capped[i] - largest - log_total;

@@ -5,18 +5,22 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/logits.h"
 
+static float factor_of(const logprob_args *args) {
+    return args->temperature > 0 ? (float)(1 / args->temperature) : 1;
+}
+
 static void write_slope(const logprob_args *args, int64_t row, Softmax softmax, int64_t token) {
     float logit_buffer[SPAN], slope_buffer[SPAN], cap = (float)args->cap;
-    float unit = (float)(1 << args->slope_exponent);
+    float factor = factor_of(args), unit = (float)(1 << args->slope_exponent) * factor;
     for (int64_t column = 0; column < args->logits.columns; column += SPAN) {
         Span span = span_at(&args->logits, row, column);
-        const float *logits = read_capped(&args->logits, args->cap, span, logit_buffer);
+        const float *logits = read_capped(&args->logits, args->cap, factor_of(args), span, logit_buffer);
         float *slope = span_target(&args->slope, span, slope_buffer);
         span_exp(logits, span.count, softmax.largest, (float)(-unit / softmax.total), slope);
         if (token >= column && token < column + span.count)
             slope[token - column] += unit;
         for (int64_t i = 0; cap > 0 && i < span.count; i++)
-            slope[i] *= cap_slope(cap, logits[i]);
+            slope[i] *= cap_slope(cap * factor, logits[i]);
         span_write(&args->slope, span, slope);
     }
 }
@@ -26,7 +30,7 @@ static void describe(const logprob_args *args, int64_t row, Softmax softmax) {
     double sum = 0, weighted = 0;
     for (int64_t column = 0; column < args->logits.columns; column += SPAN) {
         Span span = span_at(&args->logits, row, column);
-        const float *logits = read_capped(&args->logits, args->cap, span, buffer);
+        const float *logits = read_capped(&args->logits, args->cap, factor_of(args), span, buffer);
         sum += span_sum(logits, span.count);
         for (int64_t i = 0; i < span.count; i++)
             buffer[i] = logits[i] - softmax.largest;
@@ -43,8 +47,8 @@ void cpu_logprob(const logprob_args *args) {
         int64_t token = *i32_row(&args->tokens, row);
         float logit = 0;
         if (token >= 0 && token < args->logits.columns)
-            logit = *read_capped(&args->logits, args->cap, (Span){row, token, 1}, &logit);
-        Softmax softmax = softmax_of(&args->logits, args->cap, row);
+            logit = *read_capped(&args->logits, args->cap, factor_of(args), (Span){row, token, 1}, &logit);
+        Softmax softmax = softmax_of(&args->logits, args->cap, factor_of(args), row);
         *f32_row(&args->out, row) = (float)((double)logit - softmax.largest - log(softmax.total));
         if (args->mean.columns)
             describe(args, row, softmax);

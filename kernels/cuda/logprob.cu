@@ -95,13 +95,31 @@ template <class T, class Cap> const char *logprob(const logprob_args &op, Cap ca
                               (float)(1 << op.slope_exponent), cap, kept_packs);
 }
 
+template <class Cap> struct Tempered {
+    Cap cap;
+    float temperature, inverse;
+
+    DEVICE float operator()(float logit) const {
+        return cap(logit) * inverse;
+    }
+
+    DEVICE float slope(float tempered) const {
+        return cap.slope(tempered * temperature) * inverse;
+    }
+};
+
+template <class Cap> const char *at_temperature(const logprob_args &op, Cap cap, const Launch &launch) {
+    if (op.temperature == 0 || op.temperature == 1)
+        return FOR_FLOAT_TYPE(op.logits.dtype, logprob, op, cap, launch);
+    Tempered<Cap> tempered = {cap, (float)op.temperature, (float)(1 / op.temperature)};
+    return FOR_FLOAT_TYPE(op.logits.dtype, logprob, op, tempered, launch);
+}
+
 } // namespace
 
 const char *cuda_logprob(const logprob_args &op, const Launch &launch) {
     if (op.logits.rows == 0)
         return nullptr;
-    if (op.cap == 0)
-        return FOR_FLOAT_TYPE(op.logits.dtype, logprob, op, Uncapped(), launch);
-    Capped cap = {(float)op.cap, (float)(1 / op.cap)};
-    return FOR_FLOAT_TYPE(op.logits.dtype, logprob, op, cap, launch);
+    return op.cap == 0 ? at_temperature(op, Uncapped(), launch)
+                       : at_temperature(op, Capped{(float)op.cap, (float)(1 / op.cap)}, launch);
 }

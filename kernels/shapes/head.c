@@ -5,6 +5,7 @@ const char *check_logprob(const logprob_args *args) {
     REQUIRE(is_float(args->logits), "logits must be float");
     REQUIRE(args->slope_exponent >= 0 && args->slope_exponent <= 15, "slope_exponent must be from 0 to 15");
     REQUIRE(is_size(args->cap), "cap must be finite and not negative");
+    REQUIRE(is_size(args->temperature), "temperature must be finite and not negative");
     REQUIRE(is(args->tokens, DTYPE_I32, args->logits.rows, 1), "tokens must be i32 [logits' rows, 1]");
     REQUIRE(is(args->out, DTYPE_F32, args->logits.rows, 1), "out must be f32 [logits' rows, 1]");
     REQUIRE(absent_or_alike(args->slope, args->logits), "slope must have the logits' shape and type");

@@ -121,7 +121,7 @@ static bool find_prefixes(Packer *packer, Placement *placements, size_t count, E
 }
 
 // An evaluation looks for prefixes among a step's worth of examples at a time.
-static bool pack(Packer *packer, Selection selection, Error *error) {
+bool packer_prepare(Packer *packer, Selection selection, Error *error) {
     size_t count = selection.count;
     Split split = selection.split;
     begin_batch(packer, NULL, count);
@@ -180,12 +180,12 @@ Selection packer_begin_step(Packer *packer, int64_t step) {
 }
 
 bool packer_prepare_step(Packer *packer, int64_t step, Error *error) {
-    return pack(packer, packer_begin_step(packer, step), error);
+    return packer_prepare(packer, packer_begin_step(packer, step), error);
 }
 
 bool packer_prepare_part(Packer *packer, Range part, Error *error) {
     size_t end = MIN(part.end, tokens_count(packer->tokens, SPLIT_EVAL)), first = MIN(part.first, end);
-    return pack(packer, (Selection){SPLIT_EVAL, NULL, first, end - first}, error);
+    return packer_prepare(packer, (Selection){SPLIT_EVAL, NULL, first, end - first}, error);
 }
 
 bool packer_prepare_evaluation(Packer *packer, Error *error) {

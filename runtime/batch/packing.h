@@ -64,6 +64,7 @@ Selection packer_begin_step(Packer *packer, int64_t step);
 // Each sets packer->batch. Steps count from 1, and an evaluation is one batch of its whole split.
 // All replicas get the same number of micro-batches, of which some may be empty.
 // They fail if the token file cannot be read.
+bool packer_prepare(Packer *packer, Selection selection, Error *error);
 bool packer_prepare_step(Packer *packer, int64_t step, Error *error);
 bool packer_prepare_evaluation(Packer *packer, Error *error);
 bool packer_prepare_part(Packer *packer, Range part,

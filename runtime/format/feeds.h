@@ -35,6 +35,10 @@ typedef enum {
 
 #define FIELD_PREFIX "field." // then the name of a field
 
+// The fields with a row for each target that sampled examples have.
+#define SAMPLED_LOGPROB_FIELD "sampled_logprob" // f32; 0 in an answer that is the data's
+#define TARGET_NUMBER_FIELD "target_number"     // i32: from 0, through the batch
+
 // What an input, or a field of the examples, is called and how it is shaped.
 typedef struct {
     const char *name;

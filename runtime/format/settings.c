@@ -46,6 +46,7 @@ static bool read_sampling(json_object *given, SamplingSettings *sampling) {
 
 bool settings_read(json_object *manifest, int32_t rank, Settings *settings, Error *error) {
     json_object *training = json_member(manifest, "training", json_type_object);
+    json_object *rollout = json_member(manifest, "rollout", json_type_object);
     json_object *device = json_member(manifest, "device", json_type_object);
     json_object *model = json_member(manifest, "model", json_type_object);
     json_object *ranks =
@@ -72,6 +73,8 @@ bool settings_read(json_object *manifest, int32_t rank, Settings *settings, Erro
         .best = json_text(training, "best", NULL),
         .best_is_least = json_flag(training, "best_is_least", false),
         .patience = json_integer(training, "patience", 0),
+        .sampled_share = json_number(rollout, "share", 1),
+        .rewards = json_member(rollout, "rewards", json_type_array),
         .gpu = strcmp(json_text(device, "backend", ""), "cuda") == 0,
         .random_weights = strcmp(json_text(model, "weights", ""), "random") == 0,
         .least_capability = (int)json_integer(device, "least_capability", 0),

@@ -50,6 +50,8 @@ typedef struct {
     int64_t patience; // 0 is endless
 
     SamplingSettings sampling;
+    double sampled_share; // the chance that an example is answered anew
+    json_object *rewards; // each with its `name`, and a `score` unless it is a program; NULL without a judge
 
     bool gpu, random_weights;
     int least_capability;

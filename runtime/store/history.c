@@ -83,17 +83,44 @@ static bool holds_metrics(const Path *path) {
     return ours;
 }
 
-static bool keep_metrics(const Job *job, Error *error) {
-    return set_aside(in_output(job, METRICS_FILE).text, in_output(job, METRICS_FILE KEPT).text, NOT_OURS,
-                     error);
+static bool holds_samples(const Path *path) {
+    FILE *stream = fopen(path->text, "re");
+    int end = 0;
+    if (stream) {
+        (void)!fscanf(stream, "{\"step\":%*[ 0-9], \"example\":%*[ 0-9], \"prompt_ids\"%n", &end);
+        fclose(stream);
+    }
+    return end > 0;
+}
+
+static bool keep_lines(const Job *job, const char *file, Error *error) {
+    return set_aside(in_output(job, "%s", file).text, in_output(job, "%s" KEPT, file).text, NOT_OURS, error);
+}
+
+static bool discard_lines(const Job *job, const char *file, bool stamped, Error *error) {
+    Path path = in_output(job, "%s", file);
+    return (stamped && holds_metrics(&path)) || !path_is_taken(path.text) ? tree_remove(path.text, error)
+                                                                          : keep_lines(job, file, error);
+}
+
+// A run that samples nothing leaves a file of that name alone, unless an earlier run wrote it.
+static bool discard_samples(const Job *job, const char *file, bool stamped, Error *error) {
+    Path path = in_output(job, "%s", file);
+    return !(job->settings.rewards || (stamped && holds_samples(&path))) ||
+           discard_lines(job, file, stamped, error);
+}
+
+bool history_end_samples(const Job *job, int64_t last_step, Error *error) {
+    Path training = in_output(job, SAMPLES_FILE), evaluation = in_output(job, EVAL_SAMPLES_FILE);
+    return !job->settings.rewards || (cut(&training, metrics_bytes_through, last_step, error) &&
+                                      cut(&evaluation, metrics_bytes_through, last_step, error));
 }
 
 bool history_discard(const Job *job, bool stamped, Error *error) {
     Names names = names_in(in_output(job, EVENTS_FOLDER).text, EVENTS_PREFIX);
-    Path metrics = in_output(job, METRICS_FILE);
-    bool ok = (stamped && holds_metrics(&metrics)) || !path_is_taken(metrics.text)
-                  ? tree_remove(metrics.text, error)
-                  : keep_metrics(job, error);
+    bool ok = discard_lines(job, METRICS_FILE, stamped, error) &&
+              discard_samples(job, SAMPLES_FILE, stamped, error) &&
+              discard_samples(job, EVAL_SAMPLES_FILE, stamped, error);
     FOR_EACH (name, names)
         ok = ok && (start_of_events(*name) < 0 ||
                     tree_remove(in_output(job, EVENTS_FOLDER "/%s", *name).text, error));
@@ -127,7 +154,7 @@ static bool open_events(HistoryFile *events, const Job *job, int64_t done_steps,
 
 bool history_open(History *history, const Job *job, int64_t done_steps, Error *error) {
     history->metrics.path = in_output(job, METRICS_FILE);
-    return (holds_metrics(&history->metrics.path) || keep_metrics(job, error)) &&
+    return (holds_metrics(&history->metrics.path) || keep_lines(job, METRICS_FILE, error)) &&
            cut(&history->metrics.path, metrics_bytes_through, done_steps, error) &&
            open_at_end(&history->metrics, error) && open_events(&history->events, job, done_steps, error);
 }

@@ -7,6 +7,10 @@
 #define METRICS_FILE "metrics.jsonl"
 #define EVENTS_FOLDER "tensorboard"
 
+// The judge of a plan with rewards writes these. Steps that will run again stay in them, for their rewards.
+#define SAMPLES_FILE "samples.jsonl"
+#define EVAL_SAMPLES_FILE "eval_samples.jsonl"
+
 typedef struct {
     FILE *stream;
     Path path;
@@ -21,8 +25,11 @@ typedef struct {
 bool history_open(History *history, const Job *job, int64_t done_steps, Error *error);
 void history_close(History *history);
 
-// Removes an earlier run's. Only in a `stamped` folder is metrics.jsonl known to be ours.
+// Removes an earlier run's. Only in a `stamped` folder are its files of lines known to be ours.
 bool history_discard(const Job *job, bool stamped, Error *error);
+
+// Forgets the samples after a finished run's last step.
+bool history_end_samples(const Job *job, int64_t last_step, Error *error);
 
 // `line` is an object with a `step`.
 bool history_append(const History *history, json_object *line, Error *error);

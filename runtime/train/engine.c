@@ -41,13 +41,15 @@ ExitStatus engine_start(Engine *engine, const Job *job, bool rehearsing, Error *
     if (status != EXIT_DONE)
         return status;
     bool ok = machine_allocate(&engine->machine, program, error) &&
-              interpreter_open(&engine->interpreter, program, cluster, &job->sources, error);
+              interpreter_open(&engine->interpreter, program, cluster, &job->sources, error) &&
+              rollout_open(&engine->rollout, &engine->packer, &engine->interpreter, error);
     ok = cluster_all(cluster, ok, error) &&
          interpreter_trigger(&engine->interpreter, TRIGGER_LOAD, &engine->packer.batch, &(Metrics){0}, error);
     return ok ? EXIT_DONE : EXIT_FAILED;
 }
 
 void engine_stop(Engine *engine) {
+    rollout_close(&engine->rollout);
     interpreter_close(&engine->interpreter);
     packer_close(&engine->packer);
     cluster_close(&engine->cluster);
@@ -65,19 +67,22 @@ bool engine_prepare(Engine *engine, int32_t routine, Error *error) {
     return interpreter_run(&engine->interpreter, routine, &engine->packer.batch, &(Metrics){0}, error);
 }
 
-static bool run_prepared(Engine *engine, Trigger when, double started_s, Outcome *outcome, Error *error) {
+static bool run_batch(Engine *engine, Selection selection, int64_t step, Outcome *outcome, Error *error) {
+    double started_s = clock_seconds();
+    Trigger when = selection.split == SPLIT_EVAL ? TRIGGER_EVALUATION : TRIGGER_STEP;
     outcome->metrics.count = 0;
     bool ok =
-        interpreter_trigger(&engine->interpreter, when, &engine->packer.batch, &outcome->metrics, error);
+        (engine->rollout.packer ? rollout_prepare(&engine->rollout, selection, step, error)
+                                : packer_prepare(&engine->packer, selection, error)) &&
+        interpreter_trigger(&engine->interpreter, when, &engine->packer.batch, &outcome->metrics, error) &&
+        judge_add_metrics(&engine->rollout.judge, &outcome->metrics, error);
     outcome->tokens = engine->packer.token_count;
     outcome->seconds = clock_seconds() - started_s;
     return ok;
 }
 
 bool engine_step(Engine *engine, int64_t step, Outcome *outcome, Error *error) {
-    double started_s = clock_seconds();
-    bool ok = packer_prepare_step(&engine->packer, step, error) &&
-              run_prepared(engine, TRIGGER_STEP, started_s, outcome, error);
+    bool ok = run_batch(engine, packer_begin_step(&engine->packer, step), step, outcome, error);
     outcome->learning_rate =
         settings_learning_rate(&engine->job->settings, step - engine->packer.skipped_steps);
     outcome->skipped_steps = engine->packer.skipped_steps += ok && overflow_happened(&outcome->metrics);
@@ -92,7 +97,8 @@ static bool evaluate_parts(Engine *engine, Metrics *metrics, Error *error) {
         json_object *part = json_object_array_get_idx(parts, i);
         Metrics own = {0};
         range = (Range){range.end, range.end + (size_t)json_integer(part, "examples", 0)};
-        if (!packer_prepare_part(&engine->packer, range, error) ||
+        if (!(engine->rollout.packer ? rollout_prepare_part(&engine->rollout, range, error)
+                                     : packer_prepare_part(&engine->packer, range, error)) ||
             !interpreter_trigger(&engine->interpreter, TRIGGER_EVALUATION, &engine->packer.batch, &own,
                                  error) ||
             !metrics_add(metrics, json_text(part, "metric", ""), metrics_value(&own, "loss"), error))
@@ -101,9 +107,7 @@ static bool evaluate_parts(Engine *engine, Metrics *metrics, Error *error) {
     return true;
 }
 
-bool engine_evaluate(Engine *engine, Outcome *outcome, Error *error) {
-    double started_s = clock_seconds();
-    return packer_prepare_evaluation(&engine->packer, error) &&
-           run_prepared(engine, TRIGGER_EVALUATION, started_s, outcome, error) &&
-           evaluate_parts(engine, &outcome->metrics, error);
+bool engine_evaluate(Engine *engine, int64_t step, Outcome *outcome, Error *error) {
+    Selection all = {SPLIT_EVAL, .count = tokens_count(engine->job->tokens, SPLIT_EVAL)};
+    return run_batch(engine, all, step, outcome, error) && evaluate_parts(engine, &outcome->metrics, error);
 }

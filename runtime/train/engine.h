@@ -2,8 +2,7 @@
 #ifndef QLC_TRAIN_ENGINE_H
 #define QLC_TRAIN_ENGINE_H
 
-#include "runtime/batch/packing.h"
-#include "runtime/exec/job.h"
+#include "runtime/train/rollout.h"
 
 typedef struct {
     const Job *job;
@@ -11,6 +10,7 @@ typedef struct {
     Cluster cluster;
     Interpreter interpreter;
     Packer packer;
+    Rollout rollout;
 } Engine;
 
 typedef struct {
@@ -33,6 +33,6 @@ int64_t engine_batches_to_prepare(const Engine *engine);
 // Runs a routine of TRIGGER_ONCE on the packer's batch.
 bool engine_prepare(Engine *engine, int32_t routine, Error *error);
 bool engine_step(Engine *engine, int64_t step, Outcome *outcome, Error *error);
-bool engine_evaluate(Engine *engine, Outcome *outcome, Error *error);
+bool engine_evaluate(Engine *engine, int64_t step, Outcome *outcome, Error *error);
 
 #endif

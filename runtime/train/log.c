@@ -39,6 +39,11 @@ static bool finish_line(const Log *log, json_object *line, Error *error) {
     return ok;
 }
 
+// A loss on sampled answers stays near 0 however well they do.
+static const char *headline(const Metrics *metrics) {
+    return isnan(metrics_value(metrics, "reward")) ? "loss" : "reward";
+}
+
 static void show_progress(Log *log, int64_t step, const Outcome *outcome) {
     // The first step also warms the device up, so it leaves the mean as soon as there is a second.
     int64_t weight = MIN(MAX(log->steps_timed, 1), STEPS_IN_MEAN), steps = log->settings->steps;
@@ -47,8 +52,9 @@ static void show_progress(Log *log, int64_t step, const Outcome *outcome) {
     if (log->steps_timed++ > 0 && step < steps && now_s - log->shown_at_s < interval_s)
         return;
     int64_t left_s = llround(log->mean_step_s * (double)(steps - step));
-    fprintf(stderr, "%sstep %" PRId64 "/%" PRId64 "  loss %.4f  %.0f tokens/s  ETA %" PRId64 ":%02d:%02d%s",
-            log->terminal ? "\r" : "", step, steps, metrics_value(&outcome->metrics, "loss"),
+    fprintf(stderr, "%sstep %" PRId64 "/%" PRId64 "  %s %.4f  %.0f tokens/s  ETA %" PRId64 ":%02d:%02d%s",
+            log->terminal ? "\r" : "", step, steps, headline(&outcome->metrics),
+            metrics_value(&outcome->metrics, headline(&outcome->metrics)),
             (double)outcome->tokens / outcome->seconds, left_s / 3600, (int)(left_s / 60 % 60),
             (int)(left_s % 60), log->terminal ? "\033[K" : "\n");
     log->line_open = log->terminal;
@@ -105,7 +111,7 @@ bool log_evaluation(Log *log, int64_t step, const Outcome *outcome, Error *error
     if (!log->history)
         return true;
     log_end_line(log);
-    fprintf(stderr, "step %" PRId64 "/%" PRId64 "  eval loss %.4f\n", step, log->settings->steps,
-            metrics_value(&outcome->metrics, "loss"));
+    fprintf(stderr, "step %" PRId64 "/%" PRId64 "  eval %s %.4f\n", step, log->settings->steps,
+            headline(&outcome->metrics), metrics_value(&outcome->metrics, headline(&outcome->metrics)));
     return finish_line(log, start_line(step, "eval_", &outcome->metrics), error);
 }

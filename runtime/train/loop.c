@@ -57,7 +57,7 @@ static bool evaluate_if_due(Engine *engine, Output *output, Log *log, int64_t st
     if (!due || tokens_count(engine->job->tokens, SPLIT_EVAL) == 0)
         return true;
     Outcome outcome;
-    bool ok = engine_evaluate(engine, &outcome, error) &&
+    bool ok = engine_evaluate(engine, step, &outcome, error) &&
               require_finite(engine, &outcome.metrics, step - engine->packer.skipped_steps, error) &&
               output_require_claim(output, error) && log_evaluation(log, step, &outcome, error) &&
               rank_step(engine, output, &outcome.metrics, error);
@@ -97,14 +97,27 @@ static Wish scheduled_wish(const Output *output, int64_t stop_after, double unsa
     return overdue || is_best || is_multiple(step, settings->save_every_steps) ? WISH_SAVE : WISH_GO_ON;
 }
 
+// A step whose answers went unjudged has changed nothing, so those before it can still be saved.
+static ExitStatus leave_unjudged(Engine *engine, Output *output, int64_t saved_step, Error *error) {
+    Wish wish = WISH_GO_ON;
+    Error cause = *error;
+    if (!agree_on(engine, &wish, error) ||
+        (--output->step > saved_step && !output_save_checkpoint(output, engine, true, error)))
+        return EXIT_FAILED;
+    *error = cause;
+    return wish == WISH_STOP ? EXIT_RESUMABLE : EXIT_FAILED;
+}
+
 static ExitStatus run_steps(Engine *engine, Output *output, Log *log, int64_t stop_after, Error *error) {
     double saved_at_s = clock_seconds();
+    int64_t saved_step = output->step;
     if (output->step == 0 && !evaluate_if_due(engine, output, log, 0, error))
         return EXIT_FAILED;
     for (;;) {
         int64_t step = ++output->step;
-        if (!train_step(engine, output, log, step, error) || !saver_confirm(&output->saver, error) ||
-            !evaluate_if_due(engine, output, log, step, error))
+        if (!train_step(engine, output, log, step, error))
+            return engine->rollout.unjudged ? leave_unjudged(engine, output, saved_step, error) : EXIT_FAILED;
+        if (!saver_confirm(&output->saver, error) || !evaluate_if_due(engine, output, log, step, error))
             return EXIT_FAILED;
         if (output_is_trained(output))
             return output_finish(output, engine, error) ? EXIT_DONE : EXIT_FAILED;
@@ -115,6 +128,7 @@ static ExitStatus run_steps(Engine *engine, Output *output, Log *log, int64_t st
             if (!output_save_checkpoint(output, engine, wish == WISH_STOP, error))
                 return EXIT_FAILED;
             saved_at_s = clock_seconds();
+            saved_step = step;
         }
         if (wish == WISH_STOP)
             return EXIT_RESUMABLE;

@@ -37,7 +37,9 @@ static bool for_each_result(const Job *job, PathAction *action, Error *error) {
     return for_each_adapter(job, action, error) &&
            action(job, in_output(job, CHECKPOINTS_FOLDER).text, error) &&
            action(job, in_output(job, METRICS_FILE).text, error) &&
-           action(job, in_output(job, EVENTS_FOLDER).text, error);
+           action(job, in_output(job, EVENTS_FOLDER).text, error) &&
+           (!job->settings.rewards || (action(job, in_output(job, SAMPLES_FILE).text, error) &&
+                                       action(job, in_output(job, EVAL_SAMPLES_FILE).text, error)));
 }
 
 static bool require_absent(const Job *job, const char *path, Error *error) {
@@ -298,6 +300,7 @@ static bool write_results(Output *output, Engine *engine, Error *error) {
             return false;
     }
     return finish_stack(job, error) && checkpoints_keep_newest(job, error) &&
+           (!output->extended || history_end_samples(job, output->step, error)) &&
            history_sync(&output->history, error) && write_run_state(output, true, error);
 }
 
@@ -318,6 +321,7 @@ static bool try_last_update(Engine *engine, int64_t step, Error *error) {
 }
 
 bool output_finish(Output *output, Engine *engine, Error *error) {
+    judge_close(&engine->rollout.judge); // so that trying the last update asks for no rewards
     return output_save_checkpoint(output, engine, false, error) &&
            try_last_update(engine, output->step, error) &&
            (output->job->rank > 0 || write_results(output, engine, error)) && gather_finish(engine, error);

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 WARMUP_STEPS, TIMED_STEPS = 3, 6
+GRPO_GROUP, GRPO_NEW_TOKENS, GRPO_STEPS = 8, 256, 3  # its steps are long, and only the first warms up
 RECIPES = Path(__file__).resolve().parents[2] / "recipes/bench"
 OURS = "qlc"
 PEERS = ("unsloth", "liger", "plain")
@@ -17,7 +18,9 @@ class Case:
     length: int
     limit_gib: float
     dropout: float = 0.0
-    loss: str = "sft"  # with "orpo" a row is a pair, and each side has `length` tokens, half of them prompt
+    # With "orpo" a row is a pair, and each side has `length` tokens, half of them prompt. With "grpo" it is a
+    # prompt, which has that many with each answer.
+    loss: str = "sft"
     model: str = "llama-3.1-8b"  # a folder of recipes/bench
     uneven: bool = False  # rows have the lengths in uneven.csv, and `length` is their limit
     shared: int = 0  # leading tokens that all rows have in common, and that are not trained
@@ -26,9 +29,14 @@ class Case:
     recompute: dict = field(default_factory=dict, compare=False)
 
     @property
+    def warmup_steps(self):
+        return 1 if self.loss == "grpo" else WARMUP_STEPS
+
+    @property
     def step_tokens(self):
-        sides = 2 if self.loss == "orpo" else 1
-        return [sides * sum(row_lengths(self, step)) for step in range(WARMUP_STEPS + TIMED_STEPS)]
+        sides = {"orpo": 2, "grpo": GRPO_GROUP}.get(self.loss, 1)
+        steps = GRPO_STEPS if self.loss == "grpo" else WARMUP_STEPS + TIMED_STEPS
+        return [sides * sum(row_lengths(self, step)) for step in range(steps)]
 
     @property
     def recipe(self):
@@ -104,6 +112,8 @@ CASES = {
         Case("moe-12", rows=4, length=2048, limit_gib=12),
         Case("gpt-oss", rows=4, length=2048, limit_gib=78),
         Case("gpt-oss-tight", rows=4, length=2048, limit_gib=14.5),
+        Case("grpo", rows=32, length=768, limit_gib=78, loss="grpo", recompute={"plain": "on"}),
+        Case("grpo-tight", rows=32, length=768, limit_gib=16, loss="grpo", recompute={"plain": "on"}),
         Case("single", rows=1, length=2048, limit_gib=38),
         Case("batch-10", rows=10, length=1024, limit_gib=12, dropout=0.1),
         Case("streamed", rows=4, length=2048, limit_gib=4),

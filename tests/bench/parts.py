@@ -6,14 +6,15 @@ A case stays in one part with all of its peers, so that each speed-up comes from
 from bench.cases import CASES, OURS
 
 # Generous estimates for an H100. What is left of ten minutes is for the peers' imports and checkpoints.
-PART_S, OURS_S, PEER_S = 420, 20, 30
-TAKES_LONGER_S = {"70b": 100, "generate-64": 40, "generate-256": 100}
+PART_S, OURS_S, PEER_S, SAMPLING_PEER_S = 420, 20, 30, 320
+TAKES_LONGER_S = {"70b": 100, "generate-64": 40, "generate-256": 100, "grpo": 50, "grpo-tight": 90}
 # Unsloth compiles these models' blocks before its first step, which fills a part.
 COMPILES_SLOWLY = ("qwen3.5", "gemma", "qwen3-30b", "gpt-oss")
 
 
 def seconds_for(case):
     peer_s = PART_S if case.model.startswith(COMPILES_SLOWLY) else PEER_S
+    peer_s = SAMPLING_PEER_S if case.loss == "grpo" else peer_s
     return TAKES_LONGER_S.get(case.name, OURS_S) + peer_s * len(case.recompute)
 
 

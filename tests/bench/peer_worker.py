@@ -15,7 +15,7 @@ import time
 import traceback
 from types import SimpleNamespace
 
-from bench import peer_pairs
+from bench import peer_grpo, peer_pairs
 from bench.cases import BATCHINGS, PEER_ROWS, TIMED_STEPS, WARMUP_STEPS, row_lengths
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -176,7 +176,8 @@ def stages(peer, folder, work):
     if peer != "plain":  # it compiles nothing, and its pass would take the memory that others load into
         compile_kernels(model, work)
     yield {}
-    yield peer_pairs.time_steps(model, folder, work) if work.loss == "orpo" else time_steps(model, work)
+    trainer = {"orpo": peer_pairs, "grpo": peer_grpo}.get(work.loss)
+    yield trainer.time_steps(model, folder, work) if trainer else time_steps(model, work)
 
 
 def main(peer, folder, workload):

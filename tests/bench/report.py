@@ -9,7 +9,7 @@ import statistics
 from pathlib import Path
 
 from bench import parts
-from bench.cases import CASES, OURS, STACKS, WARMUP_STEPS
+from bench.cases import CASES, GRPO_GROUP, OURS, STACKS
 from support.programs import ROOT
 
 PAGE = ROOT / "docs/reference/performance.md"
@@ -28,8 +28,9 @@ PACKAGES = {
 
 
 def tokens_per_s(result):
-    steps = zip(CASES[result["case"]].step_tokens, result["steps_s"], strict=True)
-    return 1 / statistics.median([seconds / tokens for tokens, seconds in steps][WARMUP_STEPS:])
+    case = CASES[result["case"]]
+    steps = zip(case.step_tokens, result["steps_s"], strict=True)
+    return 1 / statistics.median([seconds / tokens for tokens, seconds in steps][case.warmup_steps :])
 
 
 def memory_cell(result):
@@ -47,15 +48,19 @@ def figure_cells(result, ours):
     ratio = f"{tokens_per_s(ours) / tokens_per_s(result):.2f}x" if comparable else ""
     if ratio and CASES[result["case"]].uneven:
         ratio = "[see below](#unsloth-on-uneven-rows)"  # one batching in one run would flatter qlc
-    return [f"{tokens_per_s(result):,.0f}", memory_cell(result), ratio]
+    speed, case = f"{tokens_per_s(result):,.0f}", CASES[result["case"]]
+    if case.loss == "grpo":
+        speed += f" ({case.step_tokens[0] / tokens_per_s(result):.1f} s a step)"
+    return [speed, memory_cell(result), ratio]
 
 
 def case_rows(name, by_stack):
     for index, result in enumerate(by_stack[stack] for stack in STACKS if stack in by_stack):
-        rows = f"{result['rows']} pairs" if CASES[name].loss == "orpo" else result["rows"]
+        rows = f"{result['rows']}" + {"orpo": " pairs", "grpo": f" x {GRPO_GROUP}"}.get(CASES[name].loss, "")
         length = "uneven" if CASES[name].uneven else f"{result['length']:,}"
         case = [f"`{name}`", f"{rows} x {length}", f"{result['limit_gib']:g}"]
-        stack = [result["stack"], result.get("recompute", "planned")]
+        sampler = f", TRL with {result['sampler']}" if "sampler" in result else ""
+        stack = [result["stack"] + sampler, result.get("recompute", "planned")]
         yield [*(["", "", ""] if index else case), *stack, *figure_cells(result, by_stack.get(OURS))]
 
 

@@ -39,6 +39,8 @@ BENCH_PINS = {
     "gemma4-small": pins(8192, 512, saving=STREAMED),
     "gemma4-tight": pins(4096, 512, saving=RECOMPUTED),
     "gpt-oss-tight": pins(8192, 512, saving=RECOMPUTED),
+    "grpo": pins(5120),
+    "grpo-tight": pins(2560, 1024),
     "long": pins(32768, saving=STREAMED),
     "moe-12": pins(8192, saving=STREAMED),
     "moe-small": pins(8192, saving=STREAMED),

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -36,6 +37,7 @@ def stand_ins(tmp_path_factory):
     (folder / "recipes").mkdir()
     for path in ROOT.glob("recipes/demo*.jsonl"):
         (folder / "recipes" / path.name).write_text("".join(brief(path.read_text().splitlines())))
+    shutil.copy(ROOT / "recipes/trl-reward.py", folder / "recipes")
     write_model(folder / "tiny", **TINY)
     (folder / "fetch.lua").write_text('return recipe { model = model "./tiny", data = dataset { "none" } }')
 

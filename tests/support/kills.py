@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import struct
@@ -49,6 +50,8 @@ def assert_same_run(output, whole):
     assert history(output) == history(whole)
     assert [step for step, _ in summary_events(output)] == [line["step"] for line in history(whole)]
     assert not list(output.glob(".*"))
+    for samples in whole.glob("*samples.jsonl"):
+        assert (output / samples.name).read_bytes() == samples.read_bytes()
 
 
 def newest_checkpoint(output):
@@ -91,7 +94,7 @@ class Attempt(Job):
                 os.kill(pid, signal.SIGKILL)
         status = self.process.wait(PATIENCE_S)
         wait_until(lambda: not self.processes())
-        assert status in (0, -signal.SIGKILL) or "died" in self.text(), self.text()
+        assert status in (0, -signal.SIGKILL) or re.search("died|killed by", self.text()), self.text()
         return status != 0
 
 

@@ -39,9 +39,10 @@ end
 ---@param model Model
 local function choose_rows(draft, load, model)
   draft.empty_answers = "drop"
-  local sample = load("data.limit=" .. SAMPLE_ROWS, "data.overlong=truncate")
+  local cutting = draft.needs.is_prompt and "drop" or "truncate"
+  local sample = load("data.limit=" .. SAMPLE_ROWS, "data.overlong=" .. cutting)
   local rows, are_texts = survey.rows(sample, model)
-  local is_large, overlong = rows >= SAMPLE_ROWS * 0.9, are_texts and "split" or "truncate"
+  local is_large, overlong = rows >= SAMPLE_ROWS * 0.9, are_texts and cutting ~= "drop" and "split" or cutting
   draft.holdout = is_large and MOST_HELD_OUT or rows >= LEAST_ROWS_TO_HOLD_OUT and HOLDOUT or nil
   local summary = data_sets.prepare(load("data.overlong=" .. overlong), model.source, model:text_settings())
   local cut = summaries.cut_rows(summary)

@@ -19,6 +19,7 @@ local survey = {}
 
 ---@class RowNeeds
 ---@field is_pair boolean
+---@field is_prompt? boolean the rows have no answers
 ---@field is_judged? boolean each row's answer has a label, true or false
 ---@field has_margin? boolean as a reward model's pairs may
 ---@field labels? string a classifier's, as the recipe gives them
@@ -114,8 +115,15 @@ function survey.needs(recipe, model)
   local sample, fullest = first_rows(recipe)
   local needs, seen = { has_template = has_template, needed = {}, joined = {}, ignored = {} }, {}
   needs.is_pair, needs.guess = guess_columns(fullest)
-  needs.has_margin = needs.is_pair and assert(cells_of(fullest, {})):peek "margin" ~= nil
+  local whole = assert(cells_of(fullest, {}))
+  if whole:has "prompt" and not (needs.is_pair or needs.guess or dialects.find_shape(whole, false)) then
+    needs.is_prompt, needs.needed = true, { whole.names.prompt }
+    needs.has_plain_prompt = type(whole:read_spoken "prompt") == "string"
+    needs.has_messages = not needs.has_plain_prompt
+  end
+  needs.has_margin = needs.is_pair and whole:peek "margin" ~= nil
   local is_labelled, text_guess, second = labels.guess(fullest)
+  needs.is_prompt = not is_labelled and needs.is_prompt
   needs.labels = is_labelled and labels.setting(recipe, score_head.stored_labels(model)) or nil
   if needs.labels then
     needs.is_pair, needs.guess = false, text_guess

@@ -88,6 +88,8 @@ return function(draft)
   if needs.labels then
     local remark = needs.labels == "1" and "regression" or nil
     add("loss", ("classify { labels = %s }"):format(needs.labels), remark)
+  elseif needs.is_prompt then
+    add("loss", 'grpo { rewards = { reward "task" } }', "give it a score function, or --reward task=COMMAND")
   elseif needs.is_judged then
     add("loss", "kto { beta = 0.1 }", "answers that are labelled as good or bad")
   elseif needs.has_margin then

@@ -276,6 +276,16 @@ TARGETS = {
         lambda _: ["train.seed=1, 2", "loss=sft { on = 'all' },dpo", 'data.files="a,b",c/d'],
         "stdlib.lua",
     ),
+    "reward_reply": (
+        lambda _: [{"id": 1, "reward": 0.5}, {"reward": None, "id": 2.0, "log": ["é"]}, "loading\r\n"],
+        "compiler/rewards/programs.lua",
+    ),
+    "samples": (
+        lambda _: [
+            {"step": 1, "example": 0, "answer_ids": [3, 4], "answer": TEXT, "rewards": {"a": 1, "b": None}}
+        ],
+        "compiler/rewards/samples.lua",
+    ),
     "run_state": (lambda folder: [(folder / "out/recipe/run.json").read_bytes()], "compiler/review/run.lua"),
     "hub_answers": (hub_seeds, "compiler/hub/upload.lua compiler/hub/lfs.lua compiler/hub/api.lua"),
     "mlflow_answers": (mlflow_seeds, "compiler/hub/mlflow.lua"),

@@ -17,7 +17,9 @@ local problem = require "host.problem"
 local read_run = require "review.run"
 local readers = require "data.readers"
 local recipes = require "recipe"
+local reward_programs = require "rewards.programs"
 local report_page = require "review.runs_page"
+local samples = require "rewards.samples"
 local selectors = require "recipe.selectors"
 local splits = require "data.splits"
 local tokenizers = require "native.tokenizer"
@@ -122,8 +124,9 @@ end
 function targets.row()
   local encoders = {}
   local losses = { "sft", "sft { on = 'last' }", "dpo", "kto", "reward_model", "classify { labels = 2 }" }
+  table.insert(losses, "grpo { rewards = { reward 'r' } }")
   for index, loss in ipairs(losses) do
-    local loaded = recipe("loss=" .. loss, "data.max_length=200", "data.overlong=truncate")
+    local loaded = recipe("loss=" .. loss, "data.max_length=200") -- which truncates all but prompts
     local model = models.open(loaded)
     encoders[index] = pipeline.row_encoder(loaded, model.source, model:text_settings())
   end
@@ -222,6 +225,24 @@ function targets.metrics()
     end
     put_file("out/recipe/metrics.jsonl", json.is_array(lines) and table.concat(lines) or input)
     report_page { read_run "out/recipe" }
+  end
+end
+
+function targets.reward_reply()
+  return function(input)
+    local id, reward = reward_programs.read_reply(input, { 1, 2 })
+    assert((id == 1 or id == 2) and (reward == nil or reward - reward == 0))
+  end
+end
+
+function targets.samples()
+  local run = read_run "out/recipe"
+  return function(input)
+    put_file("out/recipe/samples.jsonl", input .. "\n")
+    report_page { run }
+    local file = samples.open("out/recipe/samples.jsonl", 1)
+    file:recall(1, { { example = 0, ids = { 3, 4 } } }, { "a", "b" })
+    file.stream:close()
   end
 end
 

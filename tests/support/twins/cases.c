@@ -264,7 +264,8 @@ PREPARER(prepare_curve) {
 BUILDER(curve) {
     int function = option / 2;
     return (Case){.args.curve = {matrix(type, shape), matrix(type, shape), function, option % 2},
-                  .prepare = function == CURVE_LOG_ODDS ? prepare_curve : plant_extremes};
+                  .prepare =
+                      function == CURVE_LOG_ODDS || function == CURVE_EXP ? prepare_curve : plant_extremes};
 }
 
 // Without cancellation, the error of a sum can be judged against the sum.
@@ -492,7 +493,8 @@ BUILDER(logprob) {
     Tensor logits = matrix(type, shape), out = shaped(DTYPE_F32, shape.rows, 1);
     Tensor hit = option == 0 ? ABSENT : out, described = option == 2 ? ABSENT : hit;
     return (Case){.args.logprob = {logits, indices(shape), out, option == 1 ? ABSENT : logits, described,
-                                   described, hit, option == 2 ? 8 : 0, option == 3 ? 2 : 0},
+                                   described, hit, option == 2 || option == 5 ? 8 : 0, option == 3 ? 2 : 0,
+                                   option > 3 ? 0.75 : 0},
                   .prepare = prepare_logprob};
 }
 
@@ -648,7 +650,7 @@ static const Family FAMILIES[OP_COUNT] = {
     [OP_rmsnorm_backward] = ANY_FLOAT(rmsnorm_backward, NORMS, 6),
     [OP_rope_table] = ONLY_F32(rope_table, HEADS, 3),
     [OP_rope] = ANY_FLOAT(rope, HEADS, 4),
-    [OP_logprob] = ANY_FLOAT(logprob, LOGITS, 4),
+    [OP_logprob] = ANY_FLOAT(logprob, LOGITS, 6),
     [OP_divergence] = ANY_FLOAT(divergence, LOGITS, 5),
     [OP_sum_squares] = ONLY_F32(total, ELEMENTWISE, 1),
     [OP_adamw] = ONLY_F32(adamw, ELEMENTWISE, COUNT_OF(CLIPPINGS)),

@@ -155,6 +155,8 @@ FORMULA(curve) {
             [CURVE_LOG_ODDS] = {x - log(complement), 1 / complement},
             [CURVE_RELU] = {fmax(x, 0), x > 0},
             [CURVE_TANH] = {tanh(x), pow(cosh(x), -2)},
+            [CURVE_EXP] = {exp(x), exp(x)},
+            [CURVE_HALF_SQUARE] = {x * x / 2, x},
         };
         v->out.values[i] = results[v->function][v->derivative];
     }
@@ -210,7 +212,7 @@ FORMULA(rmsnorm_backward) {
 // ---- The head
 
 static double capped_logit(const logprob_values *v, int64_t row, int64_t column) {
-    return capped(AT(v->logits, row, column), v->cap);
+    return capped(AT(v->logits, row, column), v->cap) / (v->temperature > 0 ? v->temperature : 1);
 }
 
 static void describe_logits(const logprob_values *v, int64_t row, double total) {
@@ -236,6 +238,7 @@ FORMULA(logprob) {
         for (int64_t i = 0; i < v->slope.columns; i++)
             AT(v->slope, row, i) = exp2((double)v->slope_exponent) *
                                    ((i == token) - exp(capped_logit(v, row, i)) / total) /
+                                   (v->temperature > 0 ? v->temperature : 1) /
                                    (v->cap > 0 ? pow(cosh(AT(v->logits, row, i) / v->cap), 2) : 1);
     }
 }

@@ -1,0 +1,14 @@
+"""Serves a TRL reward function: qlrun plan.bin --reward NAME='python3 trl-reward.py FILE.py FUNCTION'"""
+
+import json, os, runpy, sys  # noqa: E401, I001
+
+replies, _ = os.fdopen(os.dup(1), "w"), os.dup2(2, 1)  # whatever the function prints goes to stderr
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+function = runpy.run_path(sys.argv[1])[sys.argv[2]]
+for asked in map(json.loads, sys.stdin.buffer):
+    prompt, answer = asked["prompt"], asked["answer"]
+    completion = answer if isinstance(prompt, str) else [{"role": "assistant", "content": answer}]
+    columns = {name: [value] for name, value in asked["row"].items() if name not in ("prompt", "completion")}
+    (reward,) = function(**columns | {"prompts": [prompt], "completions": [completion]})
+    reward = None if reward is None or reward != reward else float(reward)
+    print(json.dumps({"id": asked["id"], "reward": reward}), file=replies, flush=True)
