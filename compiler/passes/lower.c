@@ -188,11 +188,18 @@ bool lower_step(Graph *graph, const Choices *choices, Inspection inspection, Err
     if (!run_stages(&pass, LOWERING, false, inspection))
         return false;
     if (inspection.trial) {
+        Life *lives = find_lives(&graph->program);
         for (Space space = 0; space < SPACE_COUNT; space++)
-            graph->program.arena_bytes[space] = measure_peak(&graph->program, space, (int64_t[USE_KINDS]){0});
+            graph->program.arena_bytes[space] = measure_peak_of(&graph->program, lives, space);
+        free(lives);
         return true;
     }
+    return place_step(graph, choices, inspection, error);
+}
+
+bool place_step(Graph *graph, const Choices *choices, Inspection inspection, Error *error) {
+    Pass pass = {graph, &graph->uses, .choices = choices, .error = error};
     if (!run_stages(&pass, PLACING, false, inspection))
         return false;
-    return verify_placement(&graph->program, error) || FAIL_AT(error, "pass place");
+    return inspection.trial || verify_placement(&graph->program, error) || FAIL_AT(error, "pass place");
 }

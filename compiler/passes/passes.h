@@ -111,6 +111,8 @@ typedef struct {
 // The two halves of the pipeline. The first runs once; the second runs on a copy for each set of choices.
 bool derive_step(Graph *graph, const Learning *learning, Inspection inspection, Error *error);
 bool lower_step(Graph *graph, const Choices *choices, Inspection inspection, Error *error);
+bool place_step(Graph *graph, const Choices *choices, Inspection inspection,
+                Error *error); // finishes a trial
 
 // Only a graph that a model or loss made wrongly fails a pass, through `error`.
 typedef struct {

@@ -195,6 +195,11 @@ static int derive(lua_State *lua) {
     return ok ? 1 : host_raise(lua, &error);
 }
 
+static void free_choices(Choices *choices) {
+    FREE_ALL(choices->recomputed.items, choices->offloaded.items, choices->keeping_inputs.items,
+             choices->streamed.items, choices->sharded.items);
+}
+
 // graph:lower(choices, [mode]): a lowered copy, and the dumps.
 static int lower(lua_State *lua) {
     const Graph *derived = graph_check(lua, 1);
@@ -208,11 +213,22 @@ static int lower(lua_State *lua) {
     graph_copy(copy, derived);
     Error error;
     bool ok = lower_step(copy, &choices, inspection, &error);
-    FREE_ALL(choices.recomputed.items, choices.offloaded.items, choices.keeping_inputs.items,
-             choices.streamed.items, choices.sharded.items);
+    free_choices(&choices);
     json_object_put(settings);
     push_bytes(lua, dumps);
     return ok ? 2 : host_raise(lua, &error);
+}
+
+// graph:place(choices): gives a trial the arenas that it would really take. It stays unverified.
+static int place_trial(lua_State *lua) {
+    Graph *graph = graph_check(lua, 1);
+    json_object *settings = host_to_json(lua, 2);
+    Choices choices = read_choices(settings);
+    Error error;
+    bool ok = place_step(graph, &choices, (Inspection){.trial = true}, &error);
+    free_choices(&choices);
+    json_object_put(settings);
+    return ok ? 0 : host_raise(lua, &error);
 }
 
 static void set_integer(lua_State *lua, const char *key, int64_t value) {
@@ -340,16 +356,10 @@ int plan_encode_for_lua(lua_State *lua) {
 }
 
 const luaL_Reg PLAN_METHODS[] = {
-    {"derive", derive},
-    {"lower", lower},
-    {"memory", memory},
-    {"price", price},
-    {"price_sampling", price_passes},
-    {"listing", listing},
-    {"groups", groups},
-    {"evaluated", evaluated},
-    {"saved_bytes", saved_bytes},
-    {NULL, NULL},
+    {"derive", derive},           {"lower", lower},   {"place", place_trial},
+    {"memory", memory},           {"price", price},   {"price_sampling", price_passes},
+    {"listing", listing},         {"groups", groups}, {"evaluated", evaluated},
+    {"saved_bytes", saved_bytes}, {NULL, NULL},
 };
 
 // read_plan(path): the manifest, and a list with a graph for each program.

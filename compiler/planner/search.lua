@@ -67,6 +67,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field levels table<string, Levels>
 ---@field frontiers table
 ---@field passing_bytes? number
+---@field unplaced table<Levels, Graph> the trial that gave it, of the last level
 
 ---@class Derived
 ---@field graph Graph
@@ -140,7 +141,7 @@ function search.derive(job, stage, mode)
   return {
     graph = graph, mode = mode, dumps = dumps, snapshot_bytes = snapshot_bytes(job, stage, graph),
     links = layouts.layer_links(stage.layout, job.device),
-    known = { prices = {}, levels = {}, frontiers = {} },
+    known = { prices = {}, levels = {}, frontiers = {}, unplaced = {} },
   }
 end
 
@@ -229,13 +230,12 @@ end
 ---@param state Search
 ---@param levels Levels
 ---@param level integer
----@param mode Inspection
----@param changes? table to the level's choices
+---@param choices Choices
+---@param graph Graph lowered by them
+---@param dumps string
 ---@return Candidate
-local function lower(state, levels, level, mode, changes)
-  local device, choices = state.job.device, with(choices_at(state, levels, level), changes or {})
-  local graph, dumps = state.graph:lower(choices, mode)
-  local arenas, peak = graph:memory()
+local function candidate_of(state, levels, level, choices, graph, dumps)
+  local device, arenas, peak = state.job.device, graph:memory()
   local host = arenas.pinned + host_overhead_bytes(state.job, state)
   local for_the_host = choices.gpu and arenas.pinned // PAGE_TABLE_SHARE or host
   local total = arenas.device + state.reserve_bytes + for_the_host
@@ -253,11 +253,28 @@ end
 ---@param state Search
 ---@param levels Levels
 ---@param level integer
+---@param mode Inspection
+---@param changes? table to the level's choices
+---@return Candidate
+local function lower(state, levels, level, mode, changes)
+  local choices = with(choices_at(state, levels, level), changes or {})
+  return candidate_of(state, levels, level, choices, state.graph:lower(choices, mode))
+end
+
+---@param state Search
+---@param levels Levels
+---@param level integer
+---@param keeps? boolean its graph, for `smallest` to place
 ---@return Candidate trial without its graph
-local function try(state, levels, level)
+local function try(state, levels, level, keeps)
   if not levels.trials[level] then
-    levels.trials[level] = lower(state, levels, level, "trial")
-    levels.trials[level].graph:release()
+    local trial = lower(state, levels, level, "trial")
+    levels.trials[level] = with(trial, { graph = false })
+    if keeps then
+      state.known.unplaced[levels] = trial.graph
+    else
+      trial.graph:release()
+    end
   end
   return levels.trials[level]
 end
@@ -390,8 +407,9 @@ local function find_fit(state)
     local candidate = attempt(state, climb)
     if candidate.fits then
       return dequantizing_ahead_if_it_fits(state, with_most_places(state, candidate))
+    elseif candidate.graph then
+      candidate.graph:release()
     end
-    candidate.graph:release()
     local levels, excess = climb.levels, candidate.total_bytes - capacity
     local bytes = levels[climb.level].bytes
     -- The levels already spare the host all that the pins let them, so climbing on would not help there.
@@ -405,7 +423,15 @@ end
 ---@return Candidate
 local function smallest(state, mode)
   local levels = levels_for(state, state.shapes[#state.shapes])
-  return mode == "trial" and try(state, levels, #levels) or lower(state, levels, #levels, mode)
+  local graph = mode == "checked" and state.known.unplaced[levels]
+  if graph then -- this is the longest of all programs, and it is wanted only for its size
+    local choices = choices_at(state, levels, #levels)
+    graph:place(choices)
+    state.known.unplaced[levels] = nil
+    return candidate_of(state, levels, #levels, choices, graph, "")
+  end
+  return mode == "trial" and try(state, levels, #levels, not state.known.passing_bytes)
+    or lower(state, levels, #levels, mode)
 end
 
 ---@param job Job
