@@ -86,6 +86,7 @@ typedef struct {
 typedef struct {
     int64_t capacity[PACKING_COUNTS];
     int64_t head_rows, mlp_rows;   // of a chunk
+    int64_t most_staged_bytes;     // of a matmul's weights, above which it runs in halves
     Indices recomputed, offloaded; // buffers of the derived graph; the backward pass finds the others kept
     Indices keeping_inputs;        // layers that save what restore_inputs would write again
     Indices streamed;              // layers whose weights stay on the host
@@ -135,6 +136,7 @@ PassFunction differentiate, add_update, scale_loss, fold_head;
 // fuse/ and expand/
 PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, restore_inputs, keep_inputs,
     narrow_saved;
+PassFunction fuse_narrow, fuse_encoding;
 PassFunction expand_decoding, expand, unpack_weights, hoist_constants;
 // sampling/
 PassFunction add_sampling, add_caches, size_sampling;
@@ -144,7 +146,7 @@ PassFunction divide_tokens, divide_experts, partition, add_reductions, add_excha
 // memory/
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
     decode_ahead, place;
-PassFunction schedule, compact;
+PassFunction halve_weights, schedule, compact;
 
 // Whether the loss wants the reference of sampled targets, which no routine before step 1 could meet.
 static inline bool reference_runs_each_step(const Graph *graph) {

@@ -139,6 +139,7 @@ static Choices read_choices(json_object *settings) {
     Choices choices = {
         .head_rows = json_integer(settings, "head_rows", 1),
         .mlp_rows = json_integer(settings, "mlp_rows", INT64_MAX),
+        .most_staged_bytes = json_integer(settings, "most_staged_bytes", INT64_MAX),
         .recomputed = read_indices(settings, "recomputed"),
         .offloaded = read_indices(settings, "offloaded"),
         .keeping_inputs = read_indices(settings, "keeping_inputs"),

@@ -21,6 +21,8 @@ local CHUNKINGS = {
   cuda = { { head = 2048 }, { head = 512 }, { head = 1024, mlp = 4096 }, { head = 128, mlp = 512 } },
   cpu = { { head = 256 }, { head = 32, mlp = 128 } },
 }
+-- A head in chunks of fewer rows than these is short of memory, and so are weights of more bytes than these.
+local LEAN = { cuda = { head = 1024, staged_bytes = 128 << 20 }, cpu = { head = 256, staged_bytes = 0 } }
 
 ---@class Load one average micro-batch
 ---@field tokens integer
@@ -35,6 +37,7 @@ local CHUNKINGS = {
 ---@field whole_tokens integer that a micro-batch may have, over all the ranks that divide it
 ---@field head_rows integer
 ---@field mlp_rows integer
+---@field most_staged_bytes? integer
 ---@field micro_batches number in a step, on average
 ---@field step_tokens number as metrics.jsonl counts them: both sides of a pair in full
 ---@field load Load
@@ -260,6 +263,9 @@ function shapes.list(job, layout)
       local eighth = math.min(math.ceil(rows / 8), MOST_TOKENS[job.device.backend])
       local mlp_rows = chunking.mlp and math.max(chunking.mlp, eighth)
       shape.mlp_rows = chunk_rows(rows, pins.mlp_rows or mlp_rows)
+      local lean = LEAN[job.device.backend]
+      local is_lean = shape.head_rows < math.min(lean.head, shape.capacity.targets // 2)
+      shape.most_staged_bytes = is_lean and lean.staged_bytes or nil
       local key = ("%d %d %d"):format(rows, shape.head_rows, shape.mlp_rows)
       if not seen[key] then
         list[#list + 1], seen[key] = shape, true

@@ -2,6 +2,6 @@
 return include("fast.lua"):with {
   data = synthetic { examples = 9, length = 2048 },
   train = { global_batch = 1 },
-  hardware = gpus { "H100", memory = "6.5GiB" },
+  hardware = gpus { "H100", memory = "6.1GiB" },
   execution = { stream_weights = false },
 }

@@ -93,7 +93,7 @@ CASES = {
         Case("fp8", rows=4, length=2048, limit_gib=38, recompute=FASTEST),
         Case("tight", rows=4, length=2048, limit_gib=11.7, recompute=LEANEST),
         Case("long", rows=1, length=32768, limit_gib=15.8, recompute=LEANEST),
-        Case("small", rows=1, length=2048, limit_gib=6.5, recompute=LEANEST),
+        Case("small", rows=1, length=2048, limit_gib=6.1, recompute=LEANEST),
         Case("pairs", rows=4, length=1024, limit_gib=38, loss="orpo", recompute=FASTEST_ON_PAIRS),
         Case("small-pairs", rows=2, length=1024, limit_gib=7, loss="orpo", recompute=LEANEST_ON_PAIRS),
         Case("uneven", rows=16, length=2048, limit_gib=42, uneven=True, recompute=UNSLOTH_ALONE),

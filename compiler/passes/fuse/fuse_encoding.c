@@ -46,6 +46,7 @@ static void move_to_writer(const Pass *pass, Instruction *instruction) {
 }
 
 void fuse_encoding(Pass *pass) {
+    pass->idle = !pass->learning->fp8;
     FOR_EACH (instruction, pass->graph->program.instructions)
         if (instruction->op == OP_quantize_fp8)
             move_to_writer(pass, instruction);

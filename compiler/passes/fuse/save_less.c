@@ -1,8 +1,6 @@
 // Passes that settle what the forward pass leaves for the backward pass.
 #include "compiler/passes/passes.h"
 
-PassFunction fuse_narrow, fuse_encoding;
-
 // Nothing waits for a parameter's gradient, so it can read the value from a later instruction. It does not
 // wait across attention, which would keep its other operand whole and alive.
 static bool can_wait_for(const Graph *graph, const Instruction *reader, const Instruction *writer) {
@@ -45,10 +43,6 @@ void restore_inputs(Pass *pass) {
             *writes.items[0].view = (View){0};
     }
     graph->restored.count = kept;
-    graph_commit(graph);
-    fuse_narrow(pass);
-    graph_commit(graph);
-    fuse_encoding(pass);
 }
 
 // Where the planner found memory to spare, the input is saved after all, and that store is spared.

@@ -740,6 +740,7 @@ Cases cases_of(Op op) {
         add_mixed_norms(&cases, op);
     if (op == OP_gather_rows || op == OP_put_rows)
         add_integer_rows(&cases);
+    cases_add_narrow(&cases, op);
     cases_add_fp8(&cases, op);
     cases_add_generation(&cases, op);
     cases_add_recurrent(&cases, op);

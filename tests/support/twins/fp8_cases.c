@@ -181,7 +181,6 @@ void cases_add_fp8(Cases *cases, Op op) {
         [OP_nf4_to_fp8] = FAMILY(WEIGHTS, 4),
         [OP_matmul_fp8] = FAMILY(MATMULS, 3),
     };
-    cases_add_narrow(cases, op);
     for (size_t i = 0; i < FAMILIES[op].count; i++)
         for (int option = 0; option < FAMILIES[op].options; option++) {
             Shape shape = FAMILIES[op].shapes[i];
