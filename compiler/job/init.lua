@@ -31,7 +31,7 @@ local jobs = {}
 ---@field data_is_assumed boolean
 ---@field lengths? Lengths
 ---@field sharing? Sharing
----@field stops? integer[] that end a sampled answer
+---@field sampling? JobSampling once it has been asked for
 ---@field trainable_parameters integer
 ---@field origin? Origin of a trained adapter, whose stamp the weights must match as they load
 

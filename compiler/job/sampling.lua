@@ -64,6 +64,18 @@ local function stops_of(job)
   return sampling.stop_list(sampling.endings(job, vocabulary, chat).stops)
 end
 
+---@param data Summary
+---@return integer
+local function longest_prompt(data)
+  local longest = 0
+  for _, split in ipairs { data.train, data.eval } do
+    for index, length in ipairs(split.lengths) do
+      longest = math.max(longest, math.min(length, (split.prompts or {})[index] or length))
+    end
+  end
+  return longest
+end
+
 ---@class JobSampling: LossSampling
 ---@field stops integer[]
 ---@field longest_prompt integer
@@ -71,20 +83,20 @@ end
 ---@param job Job with its data
 ---@return JobSampling? sampling none unless its loss samples
 function sampling.of(job)
-  local wanted = losses.find(job.recipe.settings.loss).sampling
+  local wanted = not job.sampling and losses.find(job.recipe.settings.loss).sampling
   if not wanted then
-    return nil
+    return job.sampling
   end
-  local longest, positions = job.data.longest_prompt or job.data.longest, job.model.max_length
+  local longest, positions = longest_prompt(job.data), job.model.max_length
   if positions and not job.data_is_assumed and longest + wanted.max_new_tokens > positions then
     local format = "a prompt has %d tokens, and with %d new ones it would pass the model's %d positions"
     problem.raise(job.recipe.where "loss.max_new_tokens", format, longest, wanted.max_new_tokens, positions)
   end
-  job.stops = job.stops or stops_of(job)
-  return {
+  job.sampling = {
     group = wanted.group, max_new_tokens = wanted.max_new_tokens, temperature = wanted.temperature,
-    stops = job.stops, longest_prompt = longest,
+    stops = stops_of(job), longest_prompt = longest,
   }
+  return job.sampling
 end
 
 return sampling

@@ -95,7 +95,6 @@ static int by_replica(const void *a, const void *b) {
 static int by_micro_batch(const void *a, const void *b) {
     const Placement *left = a, *right = b;
     int order = compare(left->micro_batch, right->micro_batch);
-    order = order ? order : compare(left->cache_row, right->cache_row);
     return order ? order : compare(left->order, right->order);
 }
 

@@ -12,7 +12,6 @@ enum { LEAST_SHARED_TOKENS = 16 };
 typedef struct {
     uint32_t example; // within its split or list
     ExampleSize size;
-    int32_t cache_row;   // attention wants examples that have a past in this order
     const int32_t *root; // the ids of its first segment, for placements_sort_by_root
     int32_t shared;      // first tokens that the placement before it computes for both
     int32_t replica, micro_batch, order;

@@ -113,7 +113,7 @@ static int32_t row_of(const Writer *writer, int32_t token) {
 // The example's `count` tokens from `from` on predict those from `to` on, wherever these have a label.
 static void append_run(const Writer *writer, int32_t from, int32_t to, int32_t count, int32_t group) {
     Inputs *inputs = writer->inputs;
-    const int32_t *labels = writer->example->past ? (const int32_t[]){0} : writer->example->labels + to;
+    const int32_t *labels = writer->example->labels + to;
     int32_t *rows = inputs_of(inputs, FEED_TARGET_ROWS), *tokens = inputs_of(inputs, FEED_TARGET_TOKENS);
     int32_t *examples = inputs_of(inputs, FEED_TARGET_EXAMPLES),
             *groups = inputs_of(inputs, FEED_TARGET_GROUPS);
@@ -132,10 +132,6 @@ static void append_run(const Writer *writer, int32_t from, int32_t to, int32_t c
 static void append_targets(const Writer *writer, int32_t segment, int32_t start) {
     const ExampleSegment *segments = writer->example->segments;
     int32_t last = start + segments[segment].length - 1;
-    if (writer->example->past) {
-        append_run(writer, last, last, 1, segments[segment].group);
-        return;
-    }
     append_run(writer, start, start + 1, last - start, segments[segment].group);
     for (int32_t later = segment + 1, first = last + 1; later < writer->example->segment_count;
          first += segments[later++].length)
@@ -151,7 +147,6 @@ static int32_t paths_through(const Example *example, int32_t segment) {
 }
 
 static void write_segment(const Writer *writer, int32_t index, int32_t start, int32_t position) {
-    const Past *past = writer->example->past;
     Inputs *inputs = writer->inputs;
     ExampleSegment own = writer->example->segments[index];
     int32_t inherited = index ? 0 : writer->stem.length;
@@ -160,7 +155,7 @@ static void write_segment(const Writer *writer, int32_t index, int32_t start, in
     int32_t row = row_of(writer, start + inherited),
             root = (int32_t)inputs->counts[COUNT_SEGMENTS] - writer->first_segment;
     segments_of(inputs)[root + index] =
-        (Segment){row, own.length, past ? past->cache_row : row, own.length + (past ? position : 0),
+        (Segment){row, own.length, row, own.length,
                   own.parent >= writer->first_segment ? root + own.parent : writer->stem.segment};
     int32_t *positions = (int32_t *)inputs_of(inputs, FEED_POSITIONS) + row;
     int32_t *examples = (int32_t *)inputs_of(inputs, FEED_TOKEN_EXAMPLES) + row;
@@ -171,8 +166,6 @@ static void write_segment(const Writer *writer, int32_t index, int32_t start, in
         examples[i] = (int32_t)inputs->counts[COUNT_EXAMPLES];
         paths[i] = through;
     }
-    for (int32_t i = 0; past && i < own.length; i++)
-        ((int32_t *)inputs_of(inputs, FEED_CACHE_ROWS))[row + i] = past->cache_row + position + i;
     inputs->keys_per_query += own.length * (position + (own.length + 1) / 2.0);
 }
 
@@ -206,7 +199,7 @@ static void write_tokens(const Writer *writer, Tree tree, uint64_t key) {
     copy_rows(writer, COUNT_TOKENS, row, first, tree.length - first);
     for (int32_t i = first; i < tree.length; i++, row++) {
         ids[row] = example->ids[i];
-        lengths[row] = example->past ? example->past->length : tree.longest_path;
+        lengths[row] = tree.longest_path;
         keys[row] = key + (uint64_t)i;
     }
 }
@@ -224,7 +217,7 @@ bool inputs_append(Inputs *inputs, const Example *example, int32_t id, uint64_t 
     Tree tree = tree_measure(example->segments, example->segment_count, positions);
     for (int32_t i = 0, start = 0; i < example->segment_count; start += example->segments[i++].length) {
         if (i >= writer.first_segment)
-            write_segment(&writer, i, start, example->past ? example->past->position : positions[i]);
+            write_segment(&writer, i, start, positions[i]);
         if (example->segments[i].length)
             append_targets(&writer, i, start);
     }

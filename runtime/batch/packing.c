@@ -142,7 +142,7 @@ bool packer_prepare(Packer *packer, Selection selection, Error *error) {
 bool packer_prepare_list(Packer *packer, const Example *examples, size_t count, Error *error) {
     begin_batch(packer, examples, count);
     for (size_t i = 0; i < count; i++) {
-        Placement placement = {(uint32_t)i, .cache_row = examples[i].past ? examples[i].past->cache_row : 0};
+        Placement placement = {.example = (uint32_t)i};
         if (!example_size(&examples[i], &placement.size, error) ||
             !check_example(packer, placement.size, error))
             return false;

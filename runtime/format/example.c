@@ -31,9 +31,8 @@ Tree tree_measure(const ExampleSegment *segments, int32_t count, int32_t *positi
 
 bool example_size(const Example *example, ExampleSize *size, Error *error) {
     int32_t length = tree_measure(example->segments, example->segment_count, NULL).length;
-    *size =
-        (ExampleSize){example->segments, example->segment_count, length, .targets = example->past != NULL};
-    for (int32_t i = 1; !example->past && i < length; i++)
+    *size = (ExampleSize){example->segments, example->segment_count, length, .targets = 0};
+    for (int32_t i = 1; i < length; i++)
         size->targets += example->labels[i] != LABEL_IGNORED;
     return length || FAIL(error, "an example must have 1 to %d tokens, in a tree of 1 to %d segments",
                           EXAMPLE_MAX_TOKENS, TREE_MAX_SEGMENTS);

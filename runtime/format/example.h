@@ -14,12 +14,6 @@ typedef struct {
     int32_t group; // how a loss tells its targets from others of the example
 } ExampleSegment;
 
-// Where a sequence's earlier tokens lie in the cache of a program that generates.
-typedef struct {
-    int32_t cache_row, position;
-    int32_t length; // of the sequence so far, with what is still to come of its prompt
-} Past;
-
 // The ids, the labels and a field of tokens or targets each have a row for every token, segment after
 // segment. A label is unshifted: the target at its own position. The root's first label is always ignored.
 typedef struct {
@@ -28,8 +22,6 @@ typedef struct {
     const int32_t *ids, *labels;
     const FieldValues *fields;
     int32_t field_count;
-    const Past
-        *past; // with one it has one segment and no labels, and its target is whatever token comes next
     const char *note; // bytes that a token file keeps with it, and that no program reads
     int32_t note_bytes;
 } Example;

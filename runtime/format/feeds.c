@@ -9,7 +9,6 @@ const Field FEEDS[FEED_KINDS] = {
     [FEED_POSITIONS] = {"positions", DTYPE_I32, COUNT_TOKENS, 1},
     [FEED_LENGTHS] = {"lengths", DTYPE_I32, COUNT_TOKENS, 1},
     [FEED_DROPOUT_KEYS] = {"dropout_keys", DTYPE_I32, COUNT_TOKENS, 2},
-    [FEED_CACHE_ROWS] = {"cache_rows", DTYPE_I32, COUNT_TOKENS, 1},
     [FEED_CURSORS] = {"cursors", DTYPE_I32, COUNT_TOKENS, CURSOR_COLUMNS},
     [FEED_TOKEN_EXAMPLES] = {"token_examples", DTYPE_I32, COUNT_TOKENS, 1},
     [FEED_TOKEN_PATHS] = {"token_paths", DTYPE_F32, COUNT_TOKENS, 1},

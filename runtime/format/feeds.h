@@ -10,7 +10,6 @@ typedef enum {
     FEED_POSITIONS,
     FEED_LENGTHS,         // of the token's example: its longest path from root to leaf
     FEED_DROPOUT_KEYS,    // a function of the seed, step, example and position alone
-    FEED_CACHE_ROWS,      // where each token's keys and values go, in a program that generates
     FEED_CURSORS,         // rows of Cursor, from the generator; a pass may have room for fewer than all
     FEED_TOKEN_EXAMPLES,  // within the micro-batch
     FEED_TOKEN_PATHS,     // how many of its example's paths from root to leaf pass through it

@@ -231,25 +231,6 @@ TEST(a_field_that_is_absent_or_shaped_otherwise_is_refused) {
     }
 }
 
-TEST(examples_with_a_past_keep_the_order_of_the_cache_and_predict_one_token) {
-    const Example examples[] = {
-        {&(ExampleSegment){NO_PARENT, 1, 0}, 1, (int32_t[]){7}, .past = &(Past){0, 4, 5}},
-        {&(ExampleSegment){NO_PARENT, 2, 0}, 1, (int32_t[]){8, 9}, .past = &(Past){20, 1, 6}},
-    };
-    Packer *packer = &(Packer){0};
-    packer_init(packer, program_of(ROOMY), ALONE);
-    CHECK(packer_prepare_list(packer, examples, 2, &(Error){0}));
-    select_micro_batch(packer, 0);
-    CHECK(memcmp(packer->inputs.counts, (int64_t[]){0, 3, 2, 2, 2}, sizeof packer->inputs.counts) == 0);
-    CHECK_FED(packer, TOKENS, 7, 8, 9);
-    CHECK_FED(packer, POSITIONS, 4, 1, 2);
-    CHECK_FED(packer, LENGTHS, 5, 6, 6);
-    CHECK_FED(packer, CACHE_ROWS, 4, 21, 22);
-    CHECK_FED(packer, TARGET_ROWS, 0, 2);
-    CHECK_NAMED(packer, "segments", Segment, {0, 1, 0, 5, -1}, {1, 2, 20, 3, -1});
-    packer_close(packer);
-}
-
 TEST(each_optimizer_group_has_a_row_of_the_schedule) {
     const Settings settings = {
         .steps = 9, .global_batch = 1, .learning_rate = 0.25, .beta1 = 0.5, .beta2 = 0.75};
