@@ -361,7 +361,9 @@ local function with_most_places(state, fewest)
   for index = low, #options do
     local candidate = fitting(index, state.mode)
     if candidate then
-      fewest.graph:release()
+      if fewest.graph then -- a trial has none
+        fewest.graph:release()
+      end
       return candidate
     end
   end
