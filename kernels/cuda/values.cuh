@@ -14,6 +14,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 using bf16 = __nv_bfloat16;
 using f16 = __half;

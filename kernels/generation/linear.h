@@ -28,10 +28,11 @@ enum {
     MAX_LINEAR_PARTIAL_BYTES = 20 << 20, // a tile of sums for each processor of the largest card
 };
 
-// Scratch holds y; then narrow, or an f32 term of it for each slice of y's columns; then, if it has room, an
-// f32 term of out for each split of them.
+// Scratch holds y; then the norm's factor for each row; then narrow, or an f32 term of it for each slice of
+// y's columns; then, if it has room, an f32 term of out for each split of them.
 typedef struct {
     Tensor input, narrow;
+    float *factors;
     int64_t slices, least_bytes, useful_bytes;
 } LinearScratch;
 
@@ -43,11 +44,13 @@ static inline LinearScratch linear_scratch(const decode_linear_args *op) {
         slices = MAX_NARROW_SLICES;
     if (partial_bytes > MAX_LINEAR_PARTIAL_BYTES)
         partial_bytes = MAX_LINEAR_PARTIAL_BYTES;
-    int64_t input_bytes = rows * columns * dtype_bytes(op->x.dtype),
-            least_bytes = input_bytes + slices * rows * ranks * 4;
+    int64_t factors_offset = rows * columns * dtype_bytes(op->x.dtype),
+            narrow_offset = factors_offset + (rows + 7) / 8 * 32;
+    int64_t least_bytes = narrow_offset + slices * rows * ranks * 4;
     char *start = (char *)op->scratch.data;
     LinearScratch scratch = {{start, rows, columns, columns, op->x.dtype},
-                             {start ? start + input_bytes : NULL, rows, ranks, ranks, op->x.dtype},
+                             {start ? start + narrow_offset : NULL, rows, ranks, ranks, op->x.dtype},
+                             start ? (float *)(start + factors_offset) : NULL,
                              slices,
                              least_bytes,
                              least_bytes + partial_bytes};

@@ -25,29 +25,13 @@ template <class T> struct Attention {
         return visible_runs(&runs, row, k_cache.rows, window);
     }
 
-    // The pack at `column` of a head of q or k. No load waits for another.
-    DEVICE Pack<T> rotated(const View<T> &x, int64_t row, int head, int column) const {
-        int n = (int)table.columns / 2;
-        Pack<T> own = x.load(row, head * head_size + column);
-        if (column >= 2 * n)
-            return own;
-        const T *values = &x.at(row, head * head_size);
-        const float *angles = &table.at(row);
-        return Pack<T>::rounded(floats_of([&](int i) {
-            int j = min(column + i, 2 * n - 1), angle = j < n ? j : j - n;
-            float other = (float)values[j < n ? j + n : angle], sine = angles[n + angle];
-            // Unfused, as on the CPU: a last bit here can move the rounding, and with it every score.
-            float turned = __fmul_rn(own[i], angles[angle]) + __fmul_rn(other, j < n ? -sine : sine);
-            return column + i < 2 * n ? turned : own[i];
-        }));
-    }
-
-    DEVICE float score_of(float product) const {
-        return cap > 0 ? cap * tanhf(product * scale / cap) : product * scale;
+    // Unfused, as on the CPU: a last bit here can move the rounding, and with it every score.
+    static DEVICE float turned(float own, float other, float cosine, float sine, bool is_first) {
+        return __fmul_rn(own, cosine) + __fmul_rn(other, is_first ? -sine : sine);
     }
 };
 
-// For 16-bit operands, and caches whose rows are aligned.
+// For 16-bit operands whose rows are aligned, and a table whose halves are whole packs.
 const char *attend_in_tiles(const decode_attention_args &op, const Launch &launch);
 
 } // namespace generation

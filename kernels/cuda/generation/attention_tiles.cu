@@ -16,16 +16,13 @@ constexpr int LATEST = -1; // the tile whose key m is member m's k, which no cac
 
 template <class T> struct Division {
     Attention<T> op;
-    float *partials;          // an out for each split, and then an lse for each
+    Partials partials;        // an out for each split, and then an lse for each
     int members, member_rows; // of a fragment
     int key_heads, head_chunks, column_chunks, splits;
 
-    DEVICE float *partial_out(int split) const {
-        return partials + split * op.q.rows * op.q.columns;
-    }
-
     DEVICE float *partial_lse(int split) const {
-        return partial_out(splits) + split * op.q.rows * key_heads * op.group;
+        return (float *)(partials.halves + 2 * splits * partials.packs) +
+               split * (int)op.q.rows * key_heads * op.group;
     }
 };
 
@@ -86,12 +83,14 @@ template <class T, int WIDTH> class Block {
     DEVICE void run() {
         int member = threadIdx.x % ROWS, warps = blockDim.x / WARP;
         bool fresh = op.k.columns > 0;
+        await_earlier();
+        admit_next();
         Runs runs = is_member(member) ? op.runs_of(first_sequence + member) : Runs{};
         RunList list(runs, fresh);
         unsigned active = __ballot_sync(ALL_LANES, runs.own_length > 0);
         int tiles = list.count() + fresh, share = (tiles + division.splits - 1) / division.splits;
         int first = blockIdx.y * share - fresh + warp(), end = min((blockIdx.y + 1) * share, tiles) - fresh;
-        UNROLLED for (int slot = 0; slot < STAGES; slot++) load(list, first + slot * warps, end, slot);
+        ROLLED for (int slot = 0; slot < STAGES; slot++) load(list, first + slot * warps, end, slot);
         load_queries();
         if (fresh && blockIdx.y == 0)
             load_latest(runs.own_start + runs.own_length - 1);
@@ -161,26 +160,39 @@ template <class T, int WIDTH> class Block {
         commit_copies();
     }
 
+    // The pack at `column` of a head of q or k.
+    DEVICE Pack<T> rotated(const View<T> &x, int sequence, int head, int column) const {
+        int n = (int)op.table.columns / 2, angle = column < n ? column : column - n;
+        const T *values = &x.at(sequence, head * op.head_size);
+        if (column >= 2 * n)
+            return (const Pack<T> &)values[column];
+        Pack<T> own = (const Pack<T> &)values[column],
+                other = (const Pack<T> &)values[column < n ? column + n : angle];
+        const float *angles = &op.table.at(sequence, angle);
+        Pack<float> cosines = (const Pack<float> &)angles[0], sines = (const Pack<float> &)angles[n];
+        return Pack<T>::rounded(
+            floats_of([&](int i) { return op.turned(own[i], other[i], cosines[i], sines[i], column < n); }));
+    }
+
     DEVICE void load_queries() const {
-        for (int i = threadIdx.x * PACK; i < ROWS * WIDTH; i += blockDim.x * PACK) {
+        ROLLED for (int i = threadIdx.x * PACK; i < ROWS * WIDTH; i += blockDim.x * PACK) {
             Pack<T> pack = {};
             if (i % WIDTH < op.head_size)
-                with_query(i / WIDTH, [&](int sequence, int head) {
-                    pack = op.rotated(op.q, sequence, head, i % WIDTH);
-                });
+                with_query(i / WIDTH,
+                           [&](int sequence, int head) { pack = rotated(op.q, sequence, head, i % WIDTH); });
             shared_at<Pack<T>>(queries.address + Keys::offset(i / WIDTH, i % WIDTH)) = pack;
         }
     }
 
     // Into the first warp's first slot, and the caches. Lane m is given member m's row of those, or -1.
     DEVICE void load_latest(int rows) const {
-        for (int i = threadIdx.x * PACK; i < KEYS * WIDTH; i += blockDim.x * PACK) {
+        ROLLED for (int i = threadIdx.x * PACK; i < KEYS * WIDTH; i += blockDim.x * PACK) {
             int member = i / WIDTH, column = i % WIDTH, row = __shfl_sync(ALL_LANES, rows, member);
             int place = key_head * op.head_size + column;
             Pack<T> k = {}, v = {};
             if (row >= 0 && column < op.head_size) {
-                v = op.v.load(first_sequence + member, place);
-                k = op.rotated(op.k, first_sequence + member, key_head, column);
+                v = (const Pack<T> &)op.v.at(first_sequence + member, place);
+                k = rotated(op.k, first_sequence + member, key_head, column);
                 if (first_head == 0 && first_column == 0)
                     (Pack<T> &)op.k_cache.at(row, place) = k, (Pack<T> &)op.v_cache.at(row, place) = v;
             }
@@ -194,9 +206,13 @@ template <class T, int WIDTH> class Block {
     DEVICE void attend(int slot, const unsigned (&visible)[2]) {
         Fragment<KEYS> scores = {};
         dot_rows<T, 1>(&scores, queries, 0, Keys{stage_of(warp(), slot)});
+        if (op.cap > 0)
+            scores.for_each(
+                [&](float &score, int, int) { score = tanhf(score * __fdividef(op.scale, op.cap)); });
+        float factor = op.cap > 0 ? op.cap : op.scale;
         float raised[2] = {largest[0], largest[1]}, fades[2];
         scores.for_each([&](float &score, int half, int key) {
-            score = visible[half] >> (key + lane_column()) & 1 ? op.score_of(score) : -INFINITY;
+            score = visible[half] >> (key + lane_column()) & 1 ? factor * score : -INFINITY;
             raised[half] = fmaxf(raised[half], score);
         });
         UNROLLED for (int half = 0; half < 2; half++) {
@@ -217,27 +233,25 @@ template <class T, int WIDTH> class Block {
     DEVICE void store_pack(int row, int column, int sequence, int head) const {
         float top = -FLT_MAX, total = 0;
         Floats sum = {};
-        for (int w = 0; w < blockDim.x / WARP; w++)
-            top = fmaxf(top, left_by(w, row, COLUMNS));
-        for (int w = 0; w < blockDim.x / WARP; w++) {
+        ROLLED for (int w = 0; w < blockDim.x / WARP; w++) top = fmaxf(top, left_by(w, row, COLUMNS));
+        ROLLED for (int w = 0; w < blockDim.x / WARP; w++) {
             float weight = __expf(left_by(w, row, COLUMNS) - top);
             Pack<float> terms = (Pack<float> &)left_by(w, row, column);
             total += weight * left_by(w, row, COLUMNS + 1);
             sum = floats_of([&](int i) { return sum[i] + weight * terms[i]; });
         }
-        float factor = total == 0 ? 0 : 1 / total, lse = top + __logf(total);
+        float factor = total == 0 ? 0 : __fdividef(1, total), lse = top + __logf(total);
         sum = floats_of([&](int i) { return sum[i] * factor; });
         int place = head * op.head_size + first_column + column;
         bool leads = first_column + column == 0;
         if (division.splits > 1) {
-            (Pack<float> &)division.partial_out(blockIdx.y)[sequence * op.q.columns + place] =
-                Pack<float>::rounded(sum);
+            division.partials.store(blockIdx.y, (sequence * (int)op.q.columns + place) / PACK, sum);
             if (leads)
                 division.partial_lse(blockIdx.y)[(int64_t)sequence * division.key_heads * op.group + head] =
                     lse;
             return;
         }
-        op.out.store(sequence, place, sum);
+        (Pack<T> &)op.out.at(sequence, place) = Pack<T>::rounded(sum);
         if (leads && op.lse.columns)
             op.lse.at(sequence, head) = total == 0 ? 0 : lse;
     }
@@ -252,11 +266,10 @@ template <class T, int WIDTH> class Block {
             left_by(warp(), fragment_row(half), COLUMNS + 1) = quad_reduce(totals[half], Sum());
         }
         __syncthreads();
-        for (int i = threadIdx.x * PACK; i < ROWS * COLUMNS; i += blockDim.x * PACK)
-            if (first_column + i % COLUMNS < op.head_size)
-                with_query(i / COLUMNS, [&](int sequence, int head) {
-                    store_pack(i / COLUMNS, i % COLUMNS, sequence, head);
-                });
+        ROLLED for (int i = threadIdx.x * PACK; i < ROWS * COLUMNS;
+                    i += blockDim.x * PACK) if (first_column + i % COLUMNS < op.head_size)
+            with_query(i / COLUMNS,
+                       [&](int sequence, int head) { store_pack(i / COLUMNS, i % COLUMNS, sequence, head); });
     }
 
     const Division<T> &division;
@@ -272,8 +285,6 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, WIDTH <= 128 ? 3 : 1)
     tiles_kernel(const __grid_constant__ Division<T> division) {
     extern __shared__ __align__(1024) char memory[];
     require_tensor_cores<T>();
-    await_earlier();
-    admit_next();
     Block<T, WIDTH>(division, shared_address(memory)).run();
 }
 
@@ -290,11 +301,11 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_kernel(const __grid_const
     float top = -FLT_MAX, total = 0;
     Floats sum = {};
     for (int first = 0; first < division.splits; first += LOADS) {
-        Pack<float> terms[LOADS];
+        Floats terms[LOADS];
         float lses[LOADS], raised = top;
         UNROLLED for (int s = 0; s < LOADS; s++) {
             int split = min(first + s, division.splits - 1);
-            terms[s] = (const Pack<float> &)division.partial_out(split)[place];
+            terms[s] = division.partials.load(split, place / PACK);
             lses[s] = division.partial_lse(split)[place / op.head_size];
             raised = fmaxf(raised, lses[s]);
         }
@@ -306,7 +317,8 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_kernel(const __grid_const
         }
     }
     int sequence = place / (int)op.q.columns, column = place % (int)op.q.columns;
-    op.out.store(sequence, column, floats_of([&](int i) { return total == 0 ? 0 : sum[i] / total; }));
+    (Pack<T> &)op.out.at(sequence, column) =
+        Pack<T>::rounded(floats_of([&](int i) { return total == 0 ? 0 : __fdividef(sum[i], total); }));
     if (op.lse.columns && column % op.head_size == 0)
         op.lse.at(sequence, column / op.head_size) = total == 0 ? 0 : top + __logf(total);
 }
@@ -329,8 +341,14 @@ const char *attend_as(const decode_attention_args &args, const Launch &launch) {
     int64_t blocks = divide_up(args.q.rows, members) * chunks;
     int64_t room = std::min<int64_t>(args.scratch.columns, MAX_KEY_PARTIAL_BYTES) / key_split_bytes(&args);
     int splits = (int)std::clamp<int64_t>(std::min(divide_up(wanted, blocks), room), 1, MAX_KEY_SPLITS);
-    Division<T> division = {
-        op, (float *)args.scratch.data, members, member_rows, key_heads, head_chunks, column_chunks, splits};
+    Division<T> division = {op,
+                            {(float4 *)args.scratch.data, (int)(args.q.rows * args.q.columns / PACK)},
+                            members,
+                            member_rows,
+                            key_heads,
+                            head_chunks,
+                            column_chunks,
+                            splits};
     int warps = std::min(MAX_WARPS, (launch.shared_bytes_limit - Worker::Keys::BYTES) / Worker::RING_BYTES);
     TRY(launch_overlapping<tiles_kernel<T, WIDTH>>(launch, dim3(blocks, division.splits), warps * WARP,
                                                    Worker::Keys::BYTES + warps * Worker::RING_BYTES,

@@ -41,11 +41,12 @@ const char *plain(const decode_linear_args &op, const Launch &launch) {
 
 bool suits_tensor_cores(const decode_linear_args &op, const Launch &launch) {
     bool suits = has_tensor_cores_for(op.x.dtype, launch);
-    for (const Tensor &floats : {op.x, op.norm, op.up, op.a, op.b})
+    for (const Tensor &floats : {op.x, op.norm, op.up, op.a, op.b, op.bias, op.addend, op.out})
         suits &= rows_aligned(floats);
     for (int index = 0; index < linear_parts(&op); index++) {
         dequantize_nf4_args part = linear_part(&op, index);
-        suits &= rows_aligned(part.codes) && part.out.rows % PACK == 0 && part.scales.columns <= INT32_MAX;
+        suits &=
+            rows_aligned(part.codes) && part.out.rows % PACK == 0 && part.scales.columns <= INT32_MAX / 2;
     }
     return suits;
 }
@@ -57,7 +58,6 @@ const char *cuda_decode_linear(const decode_linear_args &op, const Launch &launc
         return nullptr;
     if (!suits_tensor_cores(op, launch))
         return plain(op, launch);
-    int slices = generation::slices_of(op, launch);
-    TRY(generation::prepare(op, slices, launch));
-    return generation::multiply(op, slices, launch);
+    TRY(generation::prepare(op, launch));
+    return generation::multiply(op, launch);
 }

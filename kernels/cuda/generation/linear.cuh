@@ -14,8 +14,8 @@ namespace generation {
 
 // Narrow passes between them as f32 [slices, rows, ranks].
 int slices_of(const decode_linear_args &op, const Launch &launch);
-const char *prepare(const decode_linear_args &op, int slices, const Launch &launch);
-const char *multiply(const decode_linear_args &op, int slices, const Launch &launch);
+const char *prepare(const decode_linear_args &op, const Launch &launch);
+const char *multiply(const decode_linear_args &op, const Launch &launch);
 
 // A part's codes, with a row for each row of weights.
 inline Tensor codes_of(const decode_linear_args &op, int index) {

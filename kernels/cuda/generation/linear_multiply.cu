@@ -5,16 +5,23 @@
 namespace generation {
 namespace {
 
-template <class T> const char *multiply_as(const decode_linear_args &op, int slices, const Launch &launch) {
+template <int TOKENS, int WARPS, int BLOCKS, int STAGES, int REGISTERS>
+using OnHopper = Tiling<GroupSums, EngineFeed, Stages<TOKENS, WARPS, BLOCKS, STAGES>, REGISTERS>;
+
+template <class T> const char *multiply_as(const decode_linear_args &op, const Launch &launch) {
     int64_t tokens = op.x.rows;
-    auto in = [&](auto tiles) {
-        return multiply_in<T, decltype(tiles)>(op, slices, launch.processors, launch);
-    };
-    if (attention::hopper_available(launch))
-        return tokens <= 8    ? in(Tiling<GroupSums, EngineFeed, Stages<8, 16, 2, 6>, 80>())
-               : tokens <= 32 ? in(Tiling<GroupSums, EngineFeed, Stages<32, 16, 2, 6>, 80>())
-               : tokens <= 64 ? in(Tiling<GroupSums, EngineFeed, Stages<64, 16, 2, 5>, 128>())
-                              : in(Tiling<GroupSums, EngineFeed, Stages<128, 16, 2, 3>, 128>());
+    auto in = [&](auto tiles) { return multiply_in<T, decltype(tiles)>(op, launch.processors, launch); };
+    // Taller tiles multiply faster, but leave more to add up where they need splits to fill the card.
+    bool tall = 2 * divide_up(op.out.columns, 256) * divide_up(tokens, 128) > launch.processors;
+    if (attention::hopper_available(launch)) {
+        if (tokens <= 8)
+            return in(OnHopper<8, 16, 4, 4, 80>());
+        if (tokens <= 32)
+            return tall ? in(OnHopper<32, 16, 2, 6, 80>()) : in(OnHopper<32, 8, 4, 5, 128>());
+        if (tokens <= 64)
+            return tall ? in(OnHopper<64, 16, 2, 5, 128>()) : in(OnHopper<64, 8, 4, 4, 168>());
+        return tall ? in(OnHopper<128, 16, 2, 3, 128>()) : in(OnHopper<128, 8, 2, 4, 168>());
+    }
     if (launch.shared_bytes_limit < VOLTA_SHARED_BYTES)
         return in(Tiling<WarpSums, ThreadFeed, Stages<16, 8, 2, 2>, 128>());
     return tokens <= 16 ? in(Tiling<WarpSums, ThreadFeed, Stages<16, 8, 2, 4>, 128>())
@@ -23,9 +30,8 @@ template <class T> const char *multiply_as(const decode_linear_args &op, int sli
 
 } // namespace
 
-const char *multiply(const decode_linear_args &op, int slices, const Launch &launch) {
-    return op.x.dtype == DTYPE_BF16 ? multiply_as<bf16>(op, slices, launch)
-                                    : multiply_as<f16>(op, slices, launch);
+const char *multiply(const decode_linear_args &op, const Launch &launch) {
+    return op.x.dtype == DTYPE_BF16 ? multiply_as<bf16>(op, launch) : multiply_as<f16>(op, launch);
 }
 
 } // namespace generation

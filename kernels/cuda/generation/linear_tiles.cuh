@@ -16,22 +16,28 @@ struct Part {
     int rows, first_column, first_tile;
 };
 
-template <class T> struct Product {
-    Part parts[MAX_PARTS];
-    const float *narrow;
-    float *partials; // [splits, out's rows, out's columns]
-    View<T> b, bias, addend, out;
-    int columns, ranks, slices, splits;
-
-    DEVICE float *partial_at(int split, int token, int column) const {
-        return partials + (split * out.rows + token) * out.columns + column;
-    }
+// Where results go. Every row of these is aligned.
+template <class T> struct Output {
+    View<T> bias, addend, out;
+    Partials partials;
+    int rows, row_packs, splits;
 
     DEVICE Floats added_at(int token, int column) const {
-        Pack<T> biases = bias.columns ? bias.load(0, column) : Pack<T>{};
-        Pack<T> addends = addend.columns ? addend.load(token, column) : Pack<T>{};
+        Pack<T> biases = bias.columns ? (const Pack<T> &)bias.data[column] : Pack<T>{};
+        Pack<T> addends = addend.columns ? (const Pack<T> &)addend.at(token, column) : Pack<T>{};
         return floats_of([&](int i) { return biases[i] + addends[i]; });
     }
+
+    DEVICE void store(int token, int column, const Floats &values) const {
+        (Pack<T> &)out.at(token, column) = Pack<T>::rounded(values);
+    }
+};
+
+template <class T> struct Product : Output<T> {
+    Part parts[MAX_PARTS];
+    const float *narrow;
+    View<T> b;
+    int columns, rank, ranks, slices;
 };
 
 // Shared memory holds the ring, the table, each warp's scales, and what the feed needs.
@@ -78,31 +84,24 @@ template <class T, class Tiles> class Tile {
           feed(problem.sources, ring, shared + Tiles::FEED_OFFSET) {}
 
     DEVICE void run() {
+        float level = four_bit_level(part.weights.levels, lane() % NF4_LEVELS);
         feed.begin();
-        load_b(0);
-        fill_table();
         decode_scales(0);
+        load_b(0);
+        fill_table(level);
         __syncthreads();
         await_earlier();
         admit_next();
         feed.resume();
-        for (int rank = 0; rank < op.b.columns; rank += PANEL_COLUMNS)
+        ROLLED for (int rank = 0; rank < op.rank; rank += PANEL_COLUMNS) {
+            if (rank > 0)
+                load_b(rank);
             add_adapter(rank);
-        for (int stage = 0, earlier = 0; stage < ring.count; stage++) {
+        }
+        for (int stage = 0, slot = 0; stage < ring.count; stage++) {
             if (stage > 0 && stage % WINDOW_STAGES == 0)
                 decode_scales(stage);
-            int slot = feed.acquire(stage);
-#pragma unroll 1 // with more than two panels in a row, ptxas waits for each matmul
-            for (int block = 0; block < BLOCKS; block += 2) {
-                int in_window = stage % WINDOW_STAGES * BLOCKS + block;
-                dequantize(panels[0], slot, block, in_window);
-                sums.add(panels[0], panels[1], ring.input(slot, block));
-                if (block == 0 && stage > 0)
-                    feed.release(earlier);
-                dequantize(panels[1], slot, block + 1, in_window + 1);
-                sums.add(panels[1], panels[0], ring.input(slot, block + 1));
-            }
-            earlier = slot;
+            slot = add_stage(stage, slot);
         }
         sums.finish(panels[1]);
         store();
@@ -136,8 +135,8 @@ template <class T, class Tiles> class Tile {
         return min(ring.first_row + warp() * FRAGMENT_ROWS + own, part.rows - 1);
     }
 
-    DEVICE void fill_table() const {
-        float level = four_bit_level(part.weights.levels, lane() % NF4_LEVELS);
+    // The lane has level number lane % 16.
+    DEVICE void fill_table(float level) const {
         UNROLLED for (int done = 0; done < Tiles::TABLE_BYTES / 16; done += THREADS) {
             int chunk = done + threadIdx.x, byte = chunk / 8;
             uint32_t pair = pair_of<T>(__shfl_sync(ALL_LANES, level, byte / NF4_LEVELS),
@@ -149,63 +148,93 @@ template <class T, class Tiles> class Tile {
 
     // A lane decodes one of the next 32 blocks of each of the warp's rows, and pairs the rows as a quad has
     // them.
-    template <bool DOUBLE> DEVICE void decode_scales_as(int block) const {
-        int row_blocks = op.columns / NF4_BLOCK;
-        asm volatile("" : "+r"(row_blocks)); // or the rows' addresses would be kept in registers throughout
-        auto scale = [&](int own) {
-            return part.weights.template scale<DOUBLE>(
-                (uint64_t)(uint32_t)(weight_row(own) * row_blocks + min(block, row_blocks - 1)) * NF4_BLOCK);
-        };
-        uint32_t pairs[8];
-        UNROLLED for (int row = 0; row < 8; row++) pairs[row] = pair_of<T>(scale(row), scale(row + 8));
-        __syncwarp();
-        shared_at<uint4>(scales + lane() * 32) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-        shared_at<uint4>(scales + lane() * 32 + 16) = {pairs[4], pairs[5], pairs[6], pairs[7]};
-        __syncwarp();
-    }
-
     DEVICE void decode_scales(int stage) const {
-        int block = ring.first_column / NF4_BLOCK + stage * BLOCKS + lane();
-        if (part.weights.group_scales)
-            decode_scales_as<true>(block);
-        else
-            decode_scales_as<false>(block);
+        const Quantized &weights = part.weights;
+        uint32_t row_blocks = op.columns / NF4_BLOCK;
+        asm volatile("" : "+r"(row_blocks)); // or the rows' addresses would be kept in registers throughout
+        uint32_t first = weight_row(0) * row_blocks + ring.first_column / NF4_BLOCK + stage * BLOCKS + lane();
+        auto block = [&](int row) { return min(first + row * row_blocks, part.rows * row_blocks - 1); };
+        float values[FRAGMENT_ROWS];
+        if (weights.group_scales) {
+            UNROLLED for (int row = 0; row < FRAGMENT_ROWS; row++) {
+                int code = __ldg((const uint8_t *)weights.scales + block(row)) - SCALE_ZERO_CODE;
+                float factor = __ldg(weights.group_scales + block(row) / NF4_GROUP);
+                __builtin_assume(abs(code) >= 0); // which leaves one load of the map
+                values[row] = scale_level(SCALE_ZERO_CODE + abs(code)) * (code < 0 ? -factor : factor) +
+                              __ldg(weights.offset);
+            }
+        } else {
+            UNROLLED for (int row = 0; row < FRAGMENT_ROWS; row++) values[row] =
+                __ldg((const float *)weights.scales + block(row));
+        }
+        auto pair = [&](int row) { return pair_of<T>(values[row], values[row + 8]); };
+        __syncwarp();
+        shared_at<uint4>(scales + lane() * 32) = {pair(0), pair(1), pair(2), pair(3)};
+        shared_at<uint4>(scales + lane() * 32 + 16) = {pair(4), pair(5), pair(6), pair(7)};
+        __syncwarp();
     }
 
-    DEVICE void dequantize(Panel<T> &weights, int slot, int block, int in_window) const {
+    // A lane's part of one block of the warp's rows.
+    struct Codes {
         uint32_t words[4]; // the upper and lower row of 32 columns, then of the next
+        uint32_t scales;
+    };
+
+    DEVICE Codes read_codes(int slot, int block, int in_window) const {
+        Codes codes;
         auto address_of = [&](int row, int column) {
             return ring.codes(slot, warp() * FRAGMENT_ROWS + row, 2 * block + column / 8);
         };
-        UNROLLED for (int w = 0; w < 4; w++) {
-            if constexpr (FOR_VOLTA)
-                words[w] =
-                    shared_at<uint32_t>(address_of(fragment_row(w % 2), w / 2 * 8) + quad_member() * 4);
+        if constexpr (FOR_VOLTA) {
+            UNROLLED for (int w = 0; w < 4; w++) codes.words[w] =
+                shared_at<uint32_t>(address_of(fragment_row(w % 2), w / 2 * 8) + quad_member() * 4);
+        } else {
+            memcpy(codes.words, read_square<SquareUse::LEFT>(address_of).words, sizeof codes.words);
         }
-        if constexpr (!FOR_VOLTA)
-            memcpy(words, read_square<SquareUse::LEFT>(address_of).words, sizeof words);
-        uint32_t factors = shared_at<uint32_t>(scales + in_window * 32 + quad_index() * 4);
+        codes.scales = shared_at<uint32_t>(scales + in_window * 32 + quad_index() * 4);
+        return codes;
+    }
+
+    DEVICE void dequantize(Panel<T> &weights, const Codes &codes) const {
         UNROLLED for (int i = 0; i < 16; i++) {
             int s = i / 4, lower = i % 2, byte = s % 2 * 2 + i % 4 / 2;
             // One instruction picks the byte, multiplies it by the table's stride, and adds the lane's place.
             uint32_t entry =
-                __dp4a(words[s / 2 * 2 + lower], (uint32_t)WARP * 4 << 8 * byte, table + lane() * 4);
-            weights.squares[s].words[i % 4] = scaled<T>(shared_at<uint32_t>(entry), factors, lower);
+                __dp4a(codes.words[s / 2 * 2 + lower], (uint32_t)WARP * 4 << 8 * byte, table + lane() * 4);
+            weights.squares[s].words[i % 4] = scaled<T>(shared_at<uint32_t>(entry), codes.scales, lower);
         }
+    }
+
+    // Gives the stage's slot.
+    DEVICE int add_stage(int stage, int earlier_slot) {
+        int slot = feed.acquire(stage);
+#pragma unroll 1 // with more than two panels in a row, ptxas waits for each matmul
+        for (int block = 0; block < BLOCKS; block += 2) {
+            int in_window = stage % WINDOW_STAGES * BLOCKS + block;
+            Codes first = read_codes(slot, block, in_window),
+                  second = read_codes(slot, block + 1, in_window + 1);
+            dequantize(panels[0], first);
+            sums.add(panels[0], panels[1], ring.input(slot, block));
+            if (block == 0 && stage > 0)
+                feed.release(earlier_slot);
+            dequantize(panels[1], second);
+            sums.add(panels[1], panels[0], ring.input(slot, block + 1));
+        }
+        return slot;
     }
 
     // Sums the slices that fall to this split, for four columns of a token's narrow.
     DEVICE uint2 narrow_at(int token, int rank) const {
         constexpr int LOADS = 8;
+        int64_t slice_floats = (int64_t)op.rows * op.ranks, step = op.splits * slice_floats;
+        const float *term =
+            op.narrow + blockIdx.z * slice_floats + (int64_t)token * op.ranks + ring.part * op.rank + rank;
         float4 total = {};
-        bool present = token < op.out.rows && rank < op.b.columns;
-        for (int first = blockIdx.z; present && first < op.slices; first += LOADS * op.splits) {
-            float4 terms[LOADS];
-            UNROLLED for (int i = 0; i < LOADS; i++) {
-                int slice = first + i * op.splits;
-                const float *row = op.narrow + (slice * op.out.rows + token) * op.ranks;
-                terms[i] =
-                    slice < op.slices ? *(const float4 *)(row + ring.part * op.b.columns + rank) : float4{};
+        ROLLED for (int slice = blockIdx.z; token < op.rows && rank < op.rank && slice < op.slices;) {
+            float4 terms[LOADS] = {};
+            UNROLLED for (int i = 0; i < LOADS; i++, slice += op.splits, term += step) {
+                if (slice < op.slices)
+                    terms[i] = *(const float4 *)term;
             }
             UNROLLED for (int i = 0; i < LOADS; i++) total = {total.x + terms[i].x, total.y + terms[i].y,
                                                               total.z + terms[i].z, total.w + terms[i].w};
@@ -214,22 +243,20 @@ template <class T, class Tiles> class Tile {
     }
 
     DEVICE void load_b(int first_rank) {
-        int ranks = (int)op.b.columns - first_rank;
         UNROLLED for (int half = 0; half < 2; half++) {
             const T *row =
                 &op.b.at(part.first_column + weight_row(fragment_row(half)), first_rank + lane_column());
-            UNROLLED for (int i = 0; i < PANEL_COLUMNS / 8; i++) panels[1]
-                .squares[i / 2]
-                .words[i % 2 * 2 + half] = 8 * i < ranks ? *(const uint32_t *)(row + 8 * i) : 0;
+            UNROLLED for (int i = 0; i < PANEL_COLUMNS / 8; i++) {
+                panels[1].squares[i / 2].words[i % 2 * 2 + half] =
+                    first_rank + 8 * i < op.rank ? *(const uint32_t *)(row + 8 * i) : 0;
+            }
         }
     }
 
     // A panel of narrow passes through the last slot, which the ring has yet to use.
     DEVICE void add_adapter(int first_rank) {
         auto tile = ring.input(Ring::COUNT - 1, 0);
-        if (first_rank > 0)
-            load_b(first_rank);
-        for (int i = threadIdx.x; i < TOKENS * PANEL_COLUMNS / 4; i += THREADS) {
+        ROLLED for (int i = threadIdx.x; i < TOKENS * PANEL_COLUMNS / 4; i += THREADS) {
             int token = i / 4 % TOKENS, rank = i / 4 / TOKENS * 16 + i % 4 * 4;
             shared_at<uint2>(tile.address + tile.offset(token, rank) + rank % CHUNK_COLUMNS * 2) =
                 narrow_at(ring.first_token + token, first_rank + rank);
@@ -251,16 +278,16 @@ template <class T, class Tiles> class Tile {
         });
         __syncthreads();
         int row = threadIdx.x % PACKS * PACK, column = part.first_column + ring.first_row + row;
-        int tokens = ring.first_row + row < part.rows ? min(TOKENS, (int)op.out.rows - ring.first_token) : 0;
-        for (int token = threadIdx.x / PACKS; token < tokens; token += THREADS / PACKS) {
-            Pack<float> sum = shared_at<Pack<float>>(ring.address + (token * Tiles::SUM_STRIDE + row) * 4);
+        int tokens = ring.first_row + row < part.rows ? min(TOKENS, op.rows - ring.first_token) : 0;
+        ROLLED for (int own = threadIdx.x / PACKS; own < tokens; own += THREADS / PACKS) {
+            Floats sum = shared_at<Pack<float>>(ring.address + (own * Tiles::SUM_STRIDE + row) * 4).widened();
+            int token = ring.first_token + own;
             if (op.splits > 1) {
-                *(Pack<float> *)op.partial_at(blockIdx.z, ring.first_token + token, column) = sum;
+                op.partials.store(blockIdx.z, token * op.row_packs + column / PACK, sum);
                 continue;
             }
-            Floats added = op.added_at(ring.first_token + token, column);
-            op.out.store(ring.first_token + token, column,
-                         floats_of([&](int i) { return sum[i] + added[i]; }));
+            Floats added = op.added_at(token, column);
+            op.store(token, column, floats_of([&](int i) { return sum[i] + added[i]; }));
         }
     }
 
@@ -284,32 +311,37 @@ __global__ void __launch_bounds__(Tiles::BOUNDING_THREADS, 1)
 
 constexpr int FINISH_THREADS = 128;
 
-template <class T>
-__global__ void __launch_bounds__(FINISH_THREADS) finish_kernel(const __grid_constant__ Product<T> op) {
-    constexpr int LOADS = 8;
-    int packs = (int)op.out.columns / PACK, pack = blockIdx.x * FINISH_THREADS + threadIdx.x;
-    int token = pack / packs, column = pack % packs * PACK;
+// A thread adds up a pack's terms, with LOADS of them in flight.
+template <class T, int LOADS>
+__global__ void __launch_bounds__(FINISH_THREADS) finish_kernel(const __grid_constant__ Output<T> op) {
+    int pack = blockIdx.x * FINISH_THREADS + threadIdx.x, token = pack / op.row_packs,
+        column = pack % op.row_packs * PACK;
     admit_next();
     await_earlier();
-    if (token >= op.out.rows)
+    if (token >= op.rows)
         return;
     Floats total = {};
-    for (int first = 0; first < op.splits; first += LOADS) {
-        Pack<float> terms[LOADS];
+    ROLLED for (int first = 0; first < op.splits; first += LOADS) {
+        Floats terms[LOADS];
         UNROLLED for (int s = 0; s < LOADS; s++) terms[s] =
-            first + s < op.splits ? *(const Pack<float> *)op.partial_at(first + s, token, column)
-                                  : Pack<float>{};
+            first + s < op.splits ? op.partials.load(first + s, pack) : Floats{};
         if (first == 0)
             total = op.added_at(token, column);
         UNROLLED for (int s = 0; s < LOADS; s++) total =
             floats_of([&](int i) { return total[i] + terms[s][i]; });
     }
-    op.out.store(token, column, total);
+    op.store(token, column, total);
+}
+
+template <class T> const char *finish(const Output<T> &op, const Launch &launch) {
+    int64_t blocks = divide_up(op.partials.packs, FINISH_THREADS);
+    return op.splits > 4 ? launch_overlapping<finish_kernel<T, 8>>(launch, blocks, FINISH_THREADS, 0, op)
+                         : launch_overlapping<finish_kernel<T, 4>>(launch, blocks, FINISH_THREADS, 0, op);
 }
 
 // Splits the columns until there are about `blocks` blocks, if the scratch has room.
 template <class T, class Tiles>
-const char *multiply_in(const decode_linear_args &op, int slices, int blocks, const Launch &launch) {
+const char *multiply_in(const decode_linear_args &op, int blocks, const Launch &launch) {
     using Ring = typename Tiles::Ring;
     LinearScratch scratch = linear_scratch(&op);
     int column = 0, tiles = 0;
@@ -320,30 +352,28 @@ const char *multiply_in(const decode_linear_args &op, int slices, int blocks, co
         column += part.rows, tiles += (int)divide_up(part.rows, Ring::ROWS);
         return part;
     };
-    Product<T> product = {{next_part(0), next_part(1), next_part(2)},
-                          (const float *)scratch.narrow.data,
-                          (float *)((char *)op.scratch.data + scratch.least_bytes),
-                          view<T>(op.b),
-                          view<T>(op.bias),
-                          view<T>(op.addend),
-                          view<T>(op.out),
-                          (int)op.x.columns,
-                          (int)scratch.narrow.columns,
-                          slices,
-                          1};
+    const Part parts[] = {next_part(0), next_part(1), next_part(2)};
     int64_t token_tiles = divide_up(op.x.rows, Ring::TOKENS), results = op.out.rows * op.out.columns;
     int64_t room = (std::min(op.scratch.columns, scratch.useful_bytes) - scratch.least_bytes) / (results * 4);
     int64_t stages = divide_up(op.x.columns, Ring::COLUMNS);
     int64_t most = std::max<int64_t>(1, std::min({blocks / (tiles * token_tiles), room, stages}));
-    product.splits = (int)divide_up(stages, divide_up(stages, most)); // more would not shorten the longest
-    Multiplication<T, Tiles> problem = {{}, product};
+    int splits = (int)divide_up(stages, divide_up(stages, most)); // more would not shorten the longest
+    Partials partials = {(float4 *)((char *)op.scratch.data + scratch.least_bytes), (int)(results / PACK)};
+    Output<T> output = {view<T>(op.bias), view<T>(op.addend), view<T>(op.out), partials,
+                        (int)op.x.rows,   column / PACK,      splits};
+    Multiplication<T, Tiles> problem = {{},
+                                        {output,
+                                         {parts[0], parts[1], parts[2]},
+                                         (const float *)scratch.narrow.data,
+                                         view<T>(op.b),
+                                         (int)op.x.columns,
+                                         (int)op.b.columns,
+                                         (int)scratch.narrow.columns,
+                                         slices_of(op, launch)}};
     TRY(Tiles::Feed::describe(op, problem.sources));
-    TRY(launch_overlapping<multiply_kernel<T, Tiles>>(launch, dim3(token_tiles, tiles, product.splits),
-                                                      Ring::THREADS, Tiles::SHARED_BYTES, problem));
-    if (product.splits == 1)
-        return nullptr;
-    return launch_overlapping<finish_kernel<T>>(launch, divide_up(results / PACK, FINISH_THREADS),
-                                                FINISH_THREADS, 0, product);
+    TRY(launch_overlapping<multiply_kernel<T, Tiles>>(launch, dim3(token_tiles, tiles, splits), Ring::THREADS,
+                                                      Tiles::SHARED_BYTES, problem));
+    return splits > 1 ? finish(output, launch) : nullptr;
 }
 
 } // namespace generation

@@ -17,6 +17,23 @@ DEVICE void admit_next() {
         asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// Packs of f32 that one kernel leaves for the next. Their halves lie apart, so that each of a warp's stores
+// fills whole sectors.
+struct Partials {
+    float4 *halves;
+    int packs; // in a term
+
+    DEVICE void store(int term, int pack, const Floats &sums) const {
+        halves[2 * term * packs + pack] = {sums[0], sums[1], sums[2], sums[3]};
+        halves[(2 * term + 1) * packs + pack] = {sums[4], sums[5], sums[6], sums[7]};
+    }
+
+    DEVICE Floats load(int term, int pack) const {
+        float4 low = halves[2 * term * packs + pack], high = halves[(2 * term + 1) * packs + pack];
+        return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    }
+};
+
 template <auto KERNEL, class Problem>
 const char *launch_overlapping(const Launch &launch, dim3 grid, int threads, int shared_bytes,
                                const Problem &problem) {

@@ -3,8 +3,6 @@
 #include "kernels/cuda/grid.cuh"
 #include "kernels/recurrent/sequences.h"
 
-#define ROLLED _Pragma("unroll 1")
-
 namespace {
 
 constexpr int HISTORY = MAX_TAPS - 1, RUN_ROWS = 16;
