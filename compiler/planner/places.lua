@@ -6,6 +6,7 @@ local with = require "host.with"
 local places = {}
 
 local MOST_PLACES = 256 -- more rows than these no longer hide behind the reading of the weights
+local LATER_LEVELS = 4 -- that are tried, evenly spaced
 local PREFILL_TOKENS, LEAST_PREFILL_TOKENS = { cuda = 2048, cpu = 256 }, 128
 
 ---@class SamplingChoices
@@ -39,32 +40,99 @@ local function choices_for(wanted, count, prefill_tokens)
   }
 end
 
+---@param job Job
+---@param capacity Counts
+---@return integer?
+local function pinned_places(job, capacity)
+  local pinned = job.recipe.settings.execution.places
+  return pinned and math.min(pinned, capacity.tokens)
+end
+
 ---The search plans with these, so that they fit if anything does.
 ---@param job Job
 ---@param capacity Counts
 ---@return SamplingChoices?
 function places.fewest(job, capacity)
-  local wanted = job_sampling.of(job)
-  return wanted and choices_for(wanted, 1, math.min(capacity.tokens, LEAST_PREFILL_TOKENS))
+  local wanted, count = job_sampling.of(job), pinned_places(job, capacity) or 1
+  return wanted and choices_for(wanted, count, math.min(capacity.tokens, LEAST_PREFILL_TOKENS))
 end
 
 ---Whole groups in equal waves, and then equal parts of one group.
 ---@param job Job
 ---@param replicas integer
 ---@param capacity Counts
----@return SamplingChoices[] options from the most places to the fewest; none for a loss that does not sample
-function places.options(job, replicas, capacity)
-  local wanted, prompts, options = job_sampling.of(job), prompts_of(job, replicas), {}
-  local most = math.min(MOST_PLACES, capacity.tokens)
+---@return SamplingChoices[] options from the most places to the fewest
+local function options_of(job, replicas, capacity)
+  local wanted, prompts, options = assert(job_sampling.of(job)), prompts_of(job, replicas), {}
+  local most, pinned = math.min(MOST_PLACES, capacity.tokens), pinned_places(job, capacity)
   local prefill_tokens = math.min(capacity.tokens, PREFILL_TOKENS[job.device.backend])
-  for waves = 1, wanted and prompts + wanted.group - 1 or 0 do
+  if pinned then
+    return { choices_for(wanted, pinned, prefill_tokens) }
+  end
+  for waves = 1, prompts + wanted.group - 1 do
     local count = waves <= prompts and math.ceil(prompts / waves) * wanted.group
       or math.ceil(wanted.group / (waves - prompts + 1))
     if count <= most then
-      options[#options + 1], most = choices_for(assert(wanted), count, prefill_tokens), count - 1
+      options[#options + 1], most = choices_for(wanted, count, prefill_tokens), count - 1
     end
   end
   return options
+end
+
+---@alias Lowering fun(level: integer, sampling: SamplingChoices, placed: boolean?): Candidate
+
+---@param options SamplingChoices[]
+---@param level integer
+---@param lower Lowering
+---@return integer? index of the first whose trial fits
+---@return number step_s
+local function first_fitting(options, level, lower)
+  local low, high, step_s = 1, #options + 1, math.huge
+  while low < high do
+    local middle = low == 1 and 1 or (low + high) // 2
+    local trial = lower(level, options[middle])
+    trial.graph:release()
+    if trial.fits then
+      high, step_s = middle, trial.step_s
+    else
+      low = middle + 1
+    end
+  end
+  return options[low] and low, step_s
+end
+
+---Gives a plan as many places as fit. Later levels keep less on a GPU, and so may repay their time in places.
+---@param job Job
+---@param replicas integer
+---@param fewest Candidate one that fits
+---@param lower Lowering
+---@return Candidate
+function places.widen(job, replicas, fewest, lower)
+  if not fewest.sampling then
+    return fewest
+  end
+  local options, level = options_of(job, replicas, fewest.choices.capacity), fewest.level
+  local index, least_s = first_fitting(options, level, lower)
+  for part = 1, index ~= 1 and fewest.choices.gpu and LATER_LEVELS or 0 do
+    local later = fewest.level + math.ceil((#fewest.levels - fewest.level) * part / LATER_LEVELS)
+    if fewest.levels[later].step_s < least_s then
+      local other, step_s = first_fitting(options, later, lower)
+      if step_s < least_s then
+        level, index, least_s = later, other, step_s
+      end
+    end
+  end
+  for _, option in ipairs { table.unpack(options, index or #options + 1) } do
+    local placed = lower(level, option, true)
+    local unused = placed.fits and fewest or placed
+    if unused.graph then -- a remembered trial has none
+      unused.graph:release()
+    end
+    if placed.fits then
+      return placed
+    end
+  end
+  return fewest
 end
 
 ---@param job Job

@@ -336,40 +336,6 @@ local function attempt(state, climb)
   return trial.fits and state.mode ~= "trial" and lower(state, climb.levels, climb.level, state.mode) or trial
 end
 
----Trials find the most places that might fit, and placing settles it.
----@param state Search
----@param fewest Candidate one that fits
----@return Candidate
-local function with_most_places(state, fewest)
-  local options = places.options(state.job, state.stage.layout.replicas, fewest.choices.capacity)
-  local function fitting(index, mode)
-    local candidate = lower(state, fewest.levels, fewest.level, mode, { sampling = options[index] })
-    if mode == "trial" or not candidate.fits then
-      candidate.graph:release()
-    end
-    return candidate.fits and candidate
-  end
-  local low, high = 1, #options + 1
-  while low < high do
-    local middle = low == 1 and 1 or (low + high) // 2
-    if fitting(middle, "trial") then
-      high = middle
-    else
-      low = middle + 1
-    end
-  end
-  for index = low, #options do
-    local candidate = fitting(index, state.mode)
-    if candidate then
-      if fewest.graph then -- a trial has none
-        fewest.graph:release()
-      end
-      return candidate
-    end
-  end
-  return fewest
-end
-
 ---Decoding ahead keeps the lower bound, but may leave larger gaps between buffers.
 ---@param state Search
 ---@param plain Candidate one that fits
@@ -410,7 +376,11 @@ local function find_fit(state)
   for climb in fastest_of(state, start_climbs(state)) do
     local candidate = attempt(state, climb)
     if candidate.fits then
-      return dequantizing_ahead_if_it_fits(state, with_most_places(state, candidate))
+      local replicas = state.stage.layout.replicas
+      candidate = places.widen(state.job, replicas, candidate, function(level, sampling, placed)
+        return lower(state, climb.levels, level, placed and state.mode or "trial", { sampling = sampling })
+      end)
+      return dequantizing_ahead_if_it_fits(state, candidate)
     elseif candidate.graph then
       candidate.graph:release()
     end
