@@ -188,7 +188,13 @@ local function rough_bound(contest, layout, shape)
     load = with(load, { tokens = members * load.tokens, targets = members * load.targets }),
     head_rows = members * shape.head_rows, mlp_rows = members * shape.mlp_rows,
   })
-  return estimates.bound(job, layout, shape, search.prices(job, derived, pooled)) / members
+  local prices, mixed_bytes = search.prices(job, derived, pooled), 0
+  for _, layer in ipairs(prices.layers) do
+    mixed_bytes = mixed_bytes + layer.mixed_token_bytes
+  end
+  local sent_bytes = 2 * mixed_bytes * (members - 1) * shape.capacity.tokens * shape.micro_batches
+  return estimates.bound(job, layout, shape, prices) / members
+    + sent_bytes / layout.pipeline / layouts.link(layout, job.device, "experts")
 end
 
 ---@param contest Contest

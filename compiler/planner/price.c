@@ -5,7 +5,7 @@
 #include "compiler/planner/cost.h"
 
 typedef struct {
-    double forward_s, backward_s, hidden_s, restored_token_bytes;
+    double forward_s, backward_s, hidden_s, restored_token_bytes, mixed_token_bytes;
 } Totals;
 
 typedef struct {
@@ -114,6 +114,7 @@ static json_object *price_layer(Pricer *pricer, int32_t index) {
     add_to(layer, "forward_s", totals->forward_s);
     add_to(layer, "backward_s", totals->backward_s);
     add_to(layer, "hidden_s", totals->hidden_s);
+    add_to(layer, "mixed_token_bytes", totals->mixed_token_bytes);
     if (totals->restored_token_bytes > 0) {
         add_to(layer, "restored_token_bytes", totals->restored_token_bytes);
         add_to(layer, "restore_s",
@@ -172,6 +173,8 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
         add_to(prices, "update_s", seconds);
     } else if (kind == REGION_LAYER) {
         *(forward ? &totals->forward_s : &totals->backward_s) += seconds;
+        if (instruction->op == OP_combine)
+            totals->mixed_token_bytes += row_bytes(pricer->graph, instruction->combine.out);
         totals->hidden_s += cost_hidden_seconds(instruction, &pricer->conditions->speeds);
     } else {
         add_to(prices, kind == REGION_HEAD && instruction->operands[0].count ? "head_s" : "other_s", seconds);
