@@ -583,6 +583,7 @@ constructors.cpu = {
   fields = {
     count = ranks "how many ranks",
     memory = { kind = "size", about = "caps the memory that one rank takes" },
+    catalogue = { kind = "path", about = "a JSON file with the speed of the ranks' links" },
   },
 }
 

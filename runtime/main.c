@@ -11,6 +11,7 @@
 #include "runtime/train/loading.h"
 #include "runtime/train/loop.h"
 #include "runtime/train/preflight.h"
+#include "runtime/train/probe.h"
 #include "runtime/train/profiling.h"
 
 static const char PROGRAM[] = "qlrun";
@@ -34,6 +35,7 @@ static const char USAGE[] =
     "  --timeout SECONDS   end the job if a rank or a reward's program stalls this long (300)\n"
     "  --reward NAME=COMMAND  run this shell command for that reward\n"
     "  --profile           time each op of one step, write trace.json, and exit\n"
+    "  --probe             time the plan's collectives, write catalogue.json, and exit\n"
     "  --version           name the release\n"
     "  -h, --help          show this\n";
 
@@ -41,7 +43,7 @@ typedef struct {
     Locations locations;
     Judging judging;
     int64_t stop_after;
-    bool extend, restart, check, rehearse, profile;
+    bool extend, restart, check, rehearse, profile, probe;
     const char *answer; // to --help or --version
 } Options;
 
@@ -86,6 +88,8 @@ static bool take_flag(int flag, const char *word, Options *options, Error *error
         return options->rehearse = true;
     case 'p':
         return options->profile = true;
+    case 'b':
+        return options->probe = true;
     case 'h':
         return (options->answer = USAGE);
     case 'v':
@@ -114,6 +118,7 @@ static bool parse_options(int argc, char **argv, Options *options, Error *error)
         {"check", no_argument, NULL, 'c'},
         {"rehearse", no_argument, NULL, 'e'},
         {"profile", no_argument, NULL, 'p'},
+        {"probe", no_argument, NULL, 'b'},
         {"version", no_argument, NULL, 'v'},
         {"help", no_argument, NULL, 'h'},
         {0},
@@ -126,6 +131,8 @@ static bool parse_options(int argc, char **argv, Options *options, Error *error)
         return false;
     if (options->extend && options->restart)
         return FAIL(error, "--extend keeps the output's run and --restart discards it, so give one of them");
+    if (options->probe && (options->check || options->profile))
+        return FAIL(error, "--probe goes with neither --check nor --profile");
     return options->answer || optind == argc - 1 || FAIL(error, "usage: qlrun PLAN; --help says more");
 }
 
@@ -191,9 +198,15 @@ static ExitStatus train_in_output(Engine *engine, Job *job, const Options *optio
     return status;
 }
 
+static bool trains(const Options *options) {
+    return !options->check && !options->profile && !options->probe;
+}
+
 static ExitStatus run(Engine *engine, Job *job, const Options *options, Error *error) {
-    if (!options->check && !options->profile)
+    if (trains(options))
         return train_in_output(engine, job, options, error);
+    if (options->probe)
+        return probe_run(&engine->cluster, job, options->rehearse, error) ? EXIT_DONE : EXIT_FAILED;
     if (!open_inputs(&engine->cluster, job, options, error))
         return EXIT_FAILED;
     if (options->check) {
@@ -230,7 +243,7 @@ static ExitStatus run_as_rank(Engine *engine, Job *job, const Options *options, 
 static ExitStatus run_or_launch(Engine *engine, Job *job, const Options *options, char **argv, Error *error) {
     if (board_exists())
         return run_as_rank(engine, job, options, error);
-    if (!options->check && !options->profile)
+    if (trains(options))
         signals_stop_at_once();
     if (!job_open(job, &options->locations, error))
         return EXIT_FAILED;
