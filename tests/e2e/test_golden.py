@@ -49,7 +49,7 @@ BENCH_PINS = {
     "qwen3.5-tight": pins(2048, 512, saving=RECOMPUTED),
     "shared": pins(9728),
     "single": pins(2048),
-    "small": pins(2048, 1024, saving=RECOMPUTED),
+    "small": pins(2048, 512, saving=RECOMPUTED),
     "small-pairs": pins(3072, 1536, saving=RECOMPUTED),
     "streamed": pins(8192, 1024, 4096, STREAMED),
     "tight": pins(2048, 1024, saving=["host_embeddings"]),
