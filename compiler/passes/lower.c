@@ -91,8 +91,8 @@ static const Stage LOWERING[] = {
     PASS(keep_inputs, 0),
     PASS(recompute, UNORDERED),
     PASS(add_caches, UNORDERED),
-    PASS(size_sampling, 0),
     PASS(halve_weights, UNORDERED),
+    PASS(size_sampling, 0), // `schedule` cannot order the caches' uses after this
     PASS(chunk_rows, 0),
     PASS(add_exchanges, 0),
     PASS(bundle_weights, 0),
