@@ -86,6 +86,7 @@
 ---@field reference fun(self: Graph, value: Value): Value
 ---@field derive fun(self: Graph, learning: table, mode: Inspection?): string
 ---@field lower fun(self: Graph, choices: Choices, mode: Inspection?): Graph, string
+---@field place fun(self: Graph, choices: Choices)
 ---@field memory fun(self: Graph): table<string, integer>, table<string, integer>
 ---@field saved_bytes fun(self: Graph, members: integer): integer
 ---@field price fun(self: Graph, load: Load, device: Device, links: table<string, Link>): Prices
