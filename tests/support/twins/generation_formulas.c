@@ -4,7 +4,7 @@
 #include "kernels/generation/linear.h"
 #include "kernels/generation/sampling.h"
 #include "runtime/base/memory.h"
-#include "tests/support/twins/formulas.h"
+#include "tests/support/twins/formula_helpers.h"
 
 static Matrix rounded_result(Op op, Values values, Dtype dtype, int64_t rows, int64_t columns) {
     Matrix out = {allocate(rows * columns + 1, sizeof(double)), rows, columns, dtype};
@@ -18,17 +18,10 @@ static Matrix rounded_result(Op op, Values values, Dtype dtype, int64_t rows, in
 static Matrix linear_input(const decode_linear_values *v) {
     Matrix x = v->x;
     Values norm = {.rmsnorm = {x, v->norm, .eps = v->eps, .plus_one = v->plus_one}};
-    Values gate = {.gated = {x, v->up, .function = v->function}}, copy = {.copy = {x}};
+    Values gate = {.gated = {x, v->up, .function = v->function}}, copy = {.copy.x = x};
     return v->norm.columns ? rounded_result(OP_rmsnorm, norm, x.dtype, x.rows, x.columns)
            : v->up.columns ? rounded_result(OP_gated, gate, x.dtype, x.rows, x.columns)
                            : rounded_result(OP_copy, copy, x.dtype, x.rows, x.columns);
-}
-
-static double dot(const double *a, const double *b, int64_t count) {
-    double sum = 0;
-    for (int64_t i = 0; i < count; i++)
-        sum += a[i] * b[i];
-    return sum;
 }
 
 void formula_decode_linear(const decode_linear_values *v) {
@@ -70,7 +63,7 @@ static Matrix rotated(const decode_attention_values *v, Matrix x) {
     return v->table.columns
                ? rounded_result(OP_rope, (Values){.rope = {x, v->table, .head_size = v->head_size}}, x.dtype,
                                 x.rows, x.columns)
-               : rounded_result(OP_copy, (Values){.copy = {x}}, x.dtype, x.rows, x.columns);
+               : rounded_result(OP_copy, (Values){.copy.x = x}, x.dtype, x.rows, x.columns);
 }
 
 static void attend(const decode_attention_values *v, Matrix q, int64_t row, int64_t head, Rows rows) {
