@@ -62,7 +62,8 @@ def test_explain_adds_up_a_node_and_shows_the_rate_and_the_start():
     rank, node = (
         float(re.search(rf"^  {row} +([\d.]+) GiB", text, re.M)[1]) for row in ("host", "host memory")
     )
-    assert node == pytest.approx(2 * rank, abs=0.02)
+    snapshot = explain(BENCH / "phi4.lua", *settings)["snapshot_bytes"] / GIB  # rank 0 alone makes one
+    assert node == pytest.approx(2 * rank - snapshot, abs=0.02)
     assert re.search(r"^  learning rate +2e-05  \(linear", text, re.M)
     assert re.search(r"^  predicted .*\(with \d+ s to start\)$", text, re.M)
 
