@@ -357,6 +357,10 @@ constructors.classify = {
   },
 }
 
+local MAX_NEW_TOKENS = {
+  kind = "integer", default = 256, min = 1, max = 1 << 20, about = "where a sampled answer is cut off",
+}
+
 constructors.distill = {
   about = "the divergence from a teacher's predictions, over the whole vocabulary",
   learning_rate = 2e-4,
@@ -373,6 +377,12 @@ constructors.distill = {
       kind = "number", default = 0.5, min = 0, max = 1,
       about = "0 is KL(teacher, student), 1 the reverse, and the others are Jensen-Shannon's between them",
     },
+    on_policy = {
+      kind = "number", default = 0, min = 0, max = 1,
+      about = "the chance that the student writes an example's last answer itself",
+    },
+    temperature = { kind = "number", default = 1, min = 0.01, max = 100, about = "of that sampling alone" },
+    max_new_tokens = MAX_NEW_TOKENS,
     on = constructors.sft.fields.on,
     dropout = PAIR_DROPOUT,
   },
@@ -389,9 +399,7 @@ constructors.grpo = {
       about = "an answer's reward is their weighted sum",
     },
     group = { kind = "integer", default = 8, min = 2, max = 1024, about = "answers to each prompt" },
-    max_new_tokens = {
-      kind = "integer", default = 256, min = 1, max = 1 << 20, about = "where an answer is cut off",
-    },
+    max_new_tokens = MAX_NEW_TOKENS,
     temperature = {
       kind = "number", default = 1, min = 0.01, max = 100,
       about = "divides the logits, in sampling and in training",

@@ -81,6 +81,10 @@ local function compile(recipe, path, runs_as)
     local format = "%s: warning: eval_every is idle without evaluation rows; set data.holdout or data.eval"
     system.notify(format:format(recipe.where "train.eval_every"))
   end
+  if recipe.settings.loss.on_policy == 0 and recipe.given "loss.temperature" then
+    local format = "%s: warning: the temperature is for sampling alone, and idle while on_policy is 0"
+    system.notify(format:format(recipe.where "loss.temperature"))
+  end
   local replicas, batch = layouts.replicas(manifest.summary.layout), recipe.settings.train.global_batch
   if replicas > batch then
     local format = "%s: warning: a step's %d examples leave some of the %d copies of the model idle; "
@@ -90,7 +94,8 @@ local function compile(recipe, path, runs_as)
   folders.notify_limits(job, manifest.stack)
   system.print(data.describe(job.data) .. "\n")
   system.print(("%s %s%s. Predicted: %s.\n"):format(runs_as or path, summaries.verdict(manifest.summary),
-    job.model.random and ", with random weights" or "", summaries.speed(manifest.summary)))
+    (job.model.random or (job.model.teacher or {}).random) and ", with random weights" or "",
+    summaries.speed(manifest.summary)))
 end
 
 ---@param recipe Recipe

@@ -92,7 +92,7 @@ end
 function definition.of(recipe, model)
   local settings, values = recipe.settings, {}
   local train, teacher = settings.train, settings.loss.teacher
-  local loss = with(settings.loss, { teacher = teacher and teacher.weights or false })
+  local loss = with(fingerprints.without_idle(settings.loss), { teacher = (teacher or {}).weights or false })
   local nested = {
     model = {
       config = with(model.config.effective, { dtype = false }), weights = settings.model.weights,

@@ -41,6 +41,13 @@ function fingerprints.canonical(value)
   return canonical(value, LEFT_OUT)
 end
 
+---@param loss table its settings
+---@return table settings without those of a sampling that never happens
+function fingerprints.without_idle(loss)
+  local sampler = { on_policy = false, temperature = false, max_new_tokens = false }
+  return loss.on_policy == 0 and with(loss, sampler) or loss
+end
+
 ---@param model Model
 ---@param settings table its own
 ---@return table
@@ -59,7 +66,7 @@ local function learning_of(job)
     model = identity_of(model, settings.model),
     quant = model.quantized or settings.quant,
     adapters = job.adapters,
-    loss = with(settings.loss, {
+    loss = with(fingerprints.without_idle(settings.loss), {
       on = false, teacher = teacher and identity_of(teacher, settings.loss.teacher),
       teacher_quant = teacher and teacher.quantized,
     }),

@@ -96,7 +96,11 @@ local function work_out(job)
     }
   end
   local train, longest = answered(data.train, sampling)
-  local eval, longest_held_out = answered(data.eval, sampling)
+  local eval = loss.judge and answered(data.eval, sampling) or data.eval
+  local longest_held_out = 0
+  for _, length in ipairs(eval.lengths) do
+    longest_held_out = math.max(longest_held_out, length)
+  end
   local sample = {}
   for index, step in ipairs(stored_steps(job)) do
     sample[index] = answered_step(step, sampling)
@@ -119,9 +123,13 @@ end
 ---@param job Job
 ---@return integer targets the most that a step or an evaluation samples
 function rollouts.most_targets(job)
-  local sampling, workload = losses.find(job.recipe.settings.loss).sampling, rollouts.workload(job)
+  local sampling = losses.find(job.recipe.settings.loss).sampling
+  if not sampling or job.data.train.examples == 0 then -- a job that only runs forward has none
+    return 0
+  end
+  local workload = rollouts.workload(job)
   local examples = math.max(workload.eval.examples, math.min(workload.train.examples, workload.global_batch))
-  return sampling and examples * sampling.max_new_tokens or 0
+  return examples * sampling.max_new_tokens
 end
 
 ---What qlrun and its judge need, beside the generator's settings.

@@ -4,6 +4,7 @@ local lengths = require "data.lengths"
 local models = require "models"
 local problem = require "host.problem"
 local quantization = require "models.quantization"
+local rollouts = require "job.rollouts"
 local vocabularies = require "text.vocabulary"
 local with = require "host.with"
 
@@ -70,6 +71,11 @@ function teachers.check_lengths(job)
     return
   end
   teacher:check_lengths(job.recipe, job.data, "teacher")
+  local answered = rollouts.workload(job).longest
+  if answered > (teacher.max_length or answered) then
+    local format = "with its answer an example may have %d tokens, but the teacher has only %d positions"
+    problem.raise(job.recipe.where "loss.max_new_tokens", format, answered, teacher.max_length)
+  end
   for _, source in ipairs(data.sources or { data }) do
     allowed = math.max(allowed, source.length or lengths.rule(source, teacher.config.values).max_length)
   end

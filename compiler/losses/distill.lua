@@ -8,5 +8,12 @@ local function build(g, inputs, settings)
   g:output("loss", g:div(g:sum(divergences), g:step_count "targets"))
 end
 
----@type Loss
-return { segments = { { group = 0 } }, build = build }
+---@param settings { on_policy: number?, max_new_tokens: integer, temperature: number }
+---@return Loss
+return function(settings)
+  local sampling = (settings.on_policy or 0) > 0 and {
+    group = 1, share = settings.on_policy,
+    max_new_tokens = settings.max_new_tokens, temperature = settings.temperature,
+  }
+  return { segments = { { group = 0 } }, sampling = sampling or nil, build = build }
+end

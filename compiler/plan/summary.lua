@@ -153,6 +153,8 @@ local function loss_row(manifest)
   remarks[#remarks + 1] = seconds and ("a reference pass of %s comes first"):format(report.duration(seconds))
   remarks[#remarks + 1] = loss.group
     and ("%d answers of up to %s to each prompt"):format(loss.group, counted(loss.max_new_tokens, "token"))
+  remarks[#remarks + 1] = (loss.on_policy or 0) > 0
+    and ("the student writes %g%% of the answers"):format(100 * loss.on_policy) or nil
   local name = loss.kind .. (loss.variant and ", " .. loss.variant or "")
   return { "loss", name .. (loss.beta and (", beta %g"):format(loss.beta) or ""),
     remarks[1] and table.concat(remarks, "; ") }

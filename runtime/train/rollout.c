@@ -42,10 +42,9 @@ static size_t answer_at(const Rollout *rollout, const Seed *seed, int32_t member
 
 // ---- The stored examples
 
-static void add_seed(Rollout *rollout, const Example *stored, uint32_t index, uint64_t key) {
-    const Settings *settings = rollout->packer->settings;
+static void add_seed(Rollout *rollout, const Example *stored, uint32_t index, uint64_t key, double share) {
     Seed seed = {index,
-                 (double)(hash_combine(key, UINT64_MAX) >> 11) * 0x1p-53 < settings->sampled_share,
+                 (double)(hash_combine(key, UINT64_MAX) >> 11) * 0x1p-53 < share,
                  rollout->ids.count,
                  rollout->outlines.count,
                  rollout->notes.count,
@@ -66,7 +65,7 @@ static void add_seed(Rollout *rollout, const Example *stored, uint32_t index, ui
     if (seed.sampled)
         LIST_PUSH(rollout->prompts, (Prompt){.length = seed.length,
                                              .members = members_of(rollout, &seed),
-                                             .max_new_tokens = (int32_t)settings->sampling.max_new_tokens,
+                                             .max_new_tokens = room_of(rollout, &seed) - seed.length,
                                              .key = key});
 }
 
@@ -74,6 +73,9 @@ static bool read_seeds(Rollout *rollout, Selection selection, int64_t step, Erro
     const Packer *packer = rollout->packer;
     uint64_t key = hash_combine(packer->settings->dropout_seed ^ SAMPLING_SALT,
                                 selection.split == SPLIT_EVAL ? 0 : step);
+    // Without a judge, an evaluation has the stored answers to score, which stay the same from step to step.
+    double share =
+        selection.split == SPLIT_EVAL && !rollout->judge.cluster ? 0 : packer->settings->sampled_share;
     rollout->seeds.count = rollout->prompts.count = rollout->notes.count = rollout->outlines.count = 0;
     rollout->ids.count = rollout->labels.count = rollout->numbers.count = rollout->logprobs.count = 0;
     for (size_t i = 0; i < selection.count; i++) {
@@ -83,7 +85,7 @@ static bool read_seeds(Rollout *rollout, Selection selection, int64_t step, Erro
             return false;
         if (stored.segment_count != 1)
             return FAIL(error, "a plan that samples takes examples of one segment");
-        add_seed(rollout, &stored, index, hash_combine(key, index));
+        add_seed(rollout, &stored, index, hash_combine(key, index), share);
     }
     Prompt *prompt = rollout->prompts.items;
     FOR_EACH (seed, rollout->seeds)

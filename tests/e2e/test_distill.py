@@ -10,11 +10,12 @@ from support.distilling import JOB, TEACHER, taught_project
 from support.layouts import layout_settings
 from support.losses import assert_resumes, assert_same_run
 from support.mock_hub import MODEL, MockHub
+from support.pairs import assert_metrics_match
 from support.programs import assert_one_message, qlc, run, set_flags
 from support.quantized_model import quantize_folder
 from support.reference_llama import ReferenceLlama
 from support.tiny_families import DROPOUTS, make_weights
-from support.tiny_model import contents_of, first_step, flatten, make_rows, save_tensors
+from support.tiny_model import contents_of, first_step, flatten, make_rows, save_tensors, write_rows
 from support.tiny_tokenizer import write_tokenizer
 
 UNQUANTIZED = ("quant=none", "loss.teacher_quant=none")
@@ -120,6 +121,7 @@ def test_full_logits_never_exist(taught):
 
 def test_it_resumes_only_under_the_same_teacher(taught, tmp_path):
     project, plain = taught
+    shutil.rmtree(project.folder / "resumed", ignore_errors=True)
     assert_resumes(project, plain, "plain")
     other = shutil.copytree(project.folder / "teacher", tmp_path / "other")
     weights = make_weights(json.loads((other / "config.json").read_text()))
@@ -153,6 +155,50 @@ def test_a_hub_teacher_is_fetched(taught, tmp_path):
         assert_one_message(project.run("--check", name="hub", env=cache, status=1), "qlc fetch", "--teacher")
         qlc("fetch", "hub.bin", cwd=project.folder, env=cache)
     project.run("--check", name="hub", env=cache)
+
+
+def test_the_students_own_answers_are_trained_as_the_datas_would_be(tmp_path):
+    """At the least temperature it answers as qlc generate does."""
+    rows = make_rows(6, longest=20)
+    project, _ = taught_project(tmp_path, rows)
+    job = (*JOB[:2], "data.eval=rows.jsonl", "train.global_batch=6", "train.steps=1", "train.optimizer.lr=0")
+    sampled = project.train(*job, "loss.on_policy=1", "loss.temperature=0.01", "loss.max_new_tokens=3")
+    flags = ("--split", "eval", "--max-new-tokens", 3)
+    answers = map(json.loads, qlc("generate", "plan.bin", *flags, cwd=tmp_path).stdout.splitlines())
+    own = [
+        {
+            "input_ids": line["prompt_ids"] + line["answer_ids"],
+            "labels": [-100] * len(line["prompt_ids"]) + line["answer_ids"],
+        }
+        for line in answers
+    ]
+    write_rows(tmp_path / "own.jsonl", own)
+    stored = project.train(*job, "data.files=own.jsonl", name="stored")
+    assert_metrics_match(sampled.steps, stored.steps, ("loss", "grad_norm", "tokens"))
+    assert_metrics_match(sampled.evaluations, stored.evaluations, ("eval_loss",))
+
+
+def test_a_share_of_own_answers_is_the_same_on_any_ranks_and_resumes(taught):
+    project, plain = taught
+    job = (*JOB, "loss.on_policy=0.5", "loss.max_new_tokens=5")
+    alone = project.train(*job, name="mixed")
+    assert alone.evaluations[0]["eval_loss"] == pytest.approx(plain.evaluations[0]["eval_loss"], rel=1e-5)
+    assert alone.series("tokens").sum() != plain.series("tokens").sum()
+    ranks = project.train(*job, *THRIFTY, *layout_settings({"data": 2}), name="mixed-ranks")
+    assert_same_run(ranks, alone, project.start)
+    shutil.rmtree(project.folder / "resumed", ignore_errors=True)
+    assert_resumes(project, alone, "mixed")
+    assert_one_message(
+        project.compile(*job, *layout_settings({"pipeline": 2}), status=1), "samples its answers"
+    )
+
+
+def test_the_settings_of_an_idle_sampler_change_nothing(taught):
+    project, _ = taught
+    assert (
+        "idle while on_policy is 0" in project.compile(*JOB, *PLAIN, "loss.temperature=2", name="idle").stderr
+    )
+    qlc("diff", "plain.bin", "idle.bin", "--learning-only", cwd=project.folder)
 
 
 def test_reviews_name_the_teacher(taught):

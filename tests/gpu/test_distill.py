@@ -22,6 +22,12 @@ def test_fp32_with_a_streamed_teacher_matches_the_cpu(tmp_path):
     assert_resumes(project, ours, "plan")
 
 
+def test_the_students_own_answers_match_the_cpus(tmp_path):
+    project, _ = taught_project(tmp_path)
+    job = (*JOB, "loss.on_policy=0.5", "loss.max_new_tokens=6")
+    assert_same_run(project.train(*job, HARDWARE), project.train(*job, name="cpu"), project.start)
+
+
 @pytest.mark.parametrize(("precision", "beta", "tolerance"), [("bf16", 0, 0.05), ("fp16", 1, 0.01)])
 def test_a_16_bit_gradient_is_near_the_cpus(tmp_path, precision, beta, tolerance):
     project, _ = taught_project(tmp_path, teacher={"family": "gemma2", "vocab_size": 333})
