@@ -75,7 +75,7 @@ static const char FREE_ROWS[] =
     "put_rows.table attention.segments attention_backward.segments "
     "convolution.segments convolution_backward.segments convolution.cache "
     "delta_rule.segments delta_rule_backward.segments delta_rule.cache "
-    "combine.x grouped_outer.wide ";
+    "combine.x ";
 static const char FREE_COLUMNS[] =
     " sample.logits row_norms.x convolution.weight convolution_backward.weight "
     "route.choices route_backward.choices combine.places divergence.reference ";
@@ -88,7 +88,8 @@ static void resize(Op op, Arguments args, int index) {
     char *name = text_format(" %s.%s ", OPS[op].name, OPS[op].operands[index].name);
     bool free_rows = strstr(FREE_ROWS, name), free_shape = strstr(FREE_SHAPES, name);
     bool free_columns = strstr(FREE_COLUMNS, name);
-    free_rows |= strstr(name, " grouped_matmul.a ") && args.grouped_matmul.indices.columns;
+    if (strstr(" grouped_matmul.a grouped_outer.wide ", name))
+        free_rows = args.operands[op_operand_named(op, "indices")].columns > 0;
     int64_t most_columns = strstr(name, "convolution") ? MAX_TAPS : INT64_MAX;
     free(name);
     for (int change = -1; change <= 1 && !free_shape; change += 2) {
