@@ -31,6 +31,7 @@ end
 ---@param manifest table
 ---@param given? string
 ---@return fun(ids: integer[]): string
+---@return integer? pad
 local function open_reader(path, manifest, given)
   if not manifest.rollout.has_tokenizer then
     return function(ids)
@@ -39,25 +40,28 @@ local function open_reader(path, manifest, given)
   end
   local source, template = source_of(path, manifest, given), manifest.recipe.model.chat_template
   tokenizer_files.require_same(manifest.learning, source)
-  local tokenizer = vocabularies.open(source, { vocab_size = 0 }, template).tokenizer
+  local vocabulary = vocabularies.open(source, { vocab_size = 0 }, template)
+  local tokenizer = vocabulary.tokenizer
   return function(ids)
     local spoken = {}
     for _, id in ipairs(ids) do
       spoken[#spoken + 1] = tokenizer:token(id) and not tokenizer:is_special(id) and id or nil
     end
     return tokenizer:decode(spoken)
-  end
+  end, vocabulary:special_id "pad_token"
 end
 
 ---@param request table
 ---@param text_of fun(ids: integer[]): string
+---@param pad? integer as in TRL, an answer that ends with it was not cut off
 ---@return ScoredAnswer[]
-local function answers_of(request, text_of)
+local function answers_of(request, text_of, pad)
   local answers = {}
   for _, prompt in ipairs(request.prompts) do
     for _, answer in ipairs(prompt.answers) do
       answers[#answers + 1] = {
-        example = prompt.example, prompt_ids = prompt.ids, ids = answer.ids, cut_off = answer.cut_off,
+        example = prompt.example, prompt_ids = prompt.ids, ids = answer.ids,
+        cut_off = answer.cut_off and answer.ids[#answer.ids] ~= pad,
         note = prompt.note ~= "" and prompt.note or rewards.NO_NOTE,
         text = text_of(table.move(answer.ids, 1, #answer.ids - (answer.cut_off and 0 or 1), 1, {})),
       }
@@ -76,7 +80,7 @@ end
 ---@param scorers Scorer[] receives them as they start
 local function serve(options, path, scorers)
   local manifest, commands, names, logs = graphs.read_plan(path), {}, {}, {}
-  local settings, text_of = manifest.recipe.loss, open_reader(path, manifest, options.model)
+  local settings, text_of, pad = manifest.recipe.loss, open_reader(path, manifest, options.model)
   if manifest.rollout.code then
     problem.at(path, recipes.revive, manifest.rollout.code)
   end
@@ -92,7 +96,7 @@ local function serve(options, path, scorers)
   for line in io.stdin:lines() do
     local request = assert(json.decode(line))
     local name = request.evaluation and samples.EVALUATION or samples.TRAINING
-    local answers = answers_of(request, text_of)
+    local answers = answers_of(request, text_of, pad)
     logs[name] = logs[name] or samples.open(files.join(options.output, name), request.step)
     local is_logged = logs[name]:recall(request.step, answers, names)
     rewards.fill(scorers, answers)

@@ -9,6 +9,7 @@ from support.grpo import GROUP, RECIPE, grpo_project, make_prompts, python_rewar
 from support.kills import newest_checkpoint
 from support.programs import ROOT, assert_one_message, qlc, qlrun
 from support.ranks import QLRUN, Job, count_lines, wait_until
+from support.tiny_tokenizer import BOS, byte_alphabet
 
 ANSWERS = 3 * GROUP  # of a step
 PROGRAM = 'loss.rewards={ reward "judge" }'
@@ -41,6 +42,13 @@ def test_trl_s_functions_give_what_their_lua_twins_do(project):
     project.run(*flags, name="served", env={"PYTHONPATH": ROOT / "tests"})
     samples = read_samples(project.folder / "out/served")
     assert samples == read_samples(functions.folder) and len(samples) == 2 * ANSWERS
+    spelled = {
+        id: bytes(map(byte_alphabet().index, token))
+        for token, id in project.ids.items()
+        if id < project.ids[BOS]
+    }
+    raw = [b"".join(spelled.get(id, b"") for id in each["answer_ids"]) for each in samples]
+    assert [each["answer"] for each in samples] == [each.decode(errors="replace") for each in raw]
     assert any("\ufffd" in each["answer"] for each in samples)
     assert any(each["rewards"]["size"] is None for each in samples)
 

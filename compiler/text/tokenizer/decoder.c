@@ -27,6 +27,13 @@ static size_t valid_length(const char *bytes, size_t length) {
     return valid;
 }
 
+// Whether a character could begin with these bytes, of which there are at least two.
+static bool begins_character(const char *bytes, size_t length) {
+    char whole[] = "\x80\x80\x80\x80";
+    return length < character_length(*bytes) &&
+           valid_length(memcpy(whole, bytes, length), sizeof whole - 1) > 0;
+}
+
 // A cut character becomes one U+FFFD, and so does each stray byte.
 static void add_repaired(Pieces *result, Bytes bytes) {
     for (size_t at = 0; at < bytes.count;) {
@@ -36,9 +43,10 @@ static void add_repaired(Pieces *result, Bytes bytes) {
         if (at == bytes.count)
             break;
         pieces_add(result, REPLACEMENT_CHARACTER, strlen(REPLACEMENT_CHARACTER));
-        size_t end = MIN(at + character_length(bytes.items[at]), bytes.count);
-        for (at++; at < end && (bytes.items[at] & 0xC0) == 0x80;)
-            at++;
+        size_t cut = 1;
+        while (at + cut < bytes.count && begins_character(bytes.items + at, cut + 1))
+            cut++;
+        at += cut;
     }
 }
 
