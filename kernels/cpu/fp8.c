@@ -50,10 +50,10 @@ static void quantize_row(const quantize_fp8_args *args, int64_t row) {
     uint8_t *codes = element_at(&args->codes, row, 0);
     int64_t plain = args->x.columns - args->split;
     float scale = *f32_row(&args->scales, row) = fp8_scale(row_largest(&args->x, false, row, 0));
-    encode_values(x, plain, scale, codes);
+    encode_values(x, plain, scale, codes + (args->leading ? FP8_SPLIT_COLUMNS * args->split : 0));
     for (int64_t i = 0; i < args->split; i++)
         fp8_split(bf16_widen(x[plain + i]) * fp8_normalizer(scale), FP8_LEFT,
-                  codes + plain + i * FP8_SPLIT_COLUMNS);
+                  codes + (args->leading ? 0 : plain) + i * FP8_SPLIT_COLUMNS);
 }
 
 void cpu_quantize_fp8(const quantize_fp8_args *args) {
@@ -63,7 +63,7 @@ void cpu_quantize_fp8(const quantize_fp8_args *args) {
 }
 
 void cpu_complete_fp8(const complete_fp8_args *args) {
-    cpu_quantize_fp8(&(quantize_fp8_args){args->x, args->codes, args->scales, args->split});
+    cpu_quantize_fp8(&(quantize_fp8_args){args->x, args->codes, args->scales, args->split, args->leading});
 }
 
 void cpu_split_fp8(const split_fp8_args *args) {

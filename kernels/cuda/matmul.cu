@@ -23,7 +23,7 @@ struct Layout {
 
 struct Problem {
     Layout a, b, addend, out;
-    int64_t transpose_a, transpose_b, workspace_bytes, has_bias;
+    int64_t transpose_a, transpose_b, workspace_bytes, has_bias, fast;
 };
 
 struct Choice {
@@ -35,6 +35,7 @@ struct Choice {
 // Of an FP8 matmul's rows; null for any other.
 struct Scales {
     const float *a, *b;
+    bool fast;
 };
 
 struct Descriptors {
@@ -88,7 +89,7 @@ static const char *describe_layout(const Layout &layout, cublasLtMatrixLayout_t 
     return nullptr;
 }
 
-// The heuristic wants the pointers too. Fast accumulation stays off: it would drop the adapters' small terms.
+// The heuristic wants the pointers too.
 static const char *describe_scales([[maybe_unused]] Descriptors &descriptors) {
 #if CUDART_VERSION >= 12090
     auto set = [&](cublasLtMatmulDescAttributes_t key, auto value) {
@@ -113,6 +114,10 @@ static const char *describe(const Problem &problem, Scales scales, Descriptors &
         cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSB, &second, sizeof second));
     cublasLtEpilogue_t last = problem.has_bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
     CUBLAS_TRY(cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &last, sizeof last));
+    int8_t fast = scales.fast;
+    if (fast)
+        CUBLAS_TRY(
+            cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, &fast, sizeof fast));
     if (scales.a)
         TRY(describe_scales(descriptors));
     TRY(describe_layout(problem.a, &descriptors.a));
@@ -239,8 +244,9 @@ static float addend_factor(Dtype dtype) {
 static const char *matmul_by_library(const matmul_args &op, Scales scales, const Launch &launch, bool &done) {
     bool has_bias = repeats_row(op.addend), has_addend = op.addend.columns > 0 && !has_bias;
     Tensor addend = has_addend ? op.addend : op.out;
-    Problem problem = {layout_of(op.a), layout_of(op.b), layout_of(addend),  layout_of(op.out),
-                       op.transpose_a,  op.transpose_b,  op.scratch.columns, has_bias};
+    Problem problem = {layout_of(op.a),    layout_of(op.b), layout_of(addend),
+                       layout_of(op.out),  op.transpose_a,  op.transpose_b,
+                       op.scratch.columns, has_bias,        scales.fast};
     Descriptors descriptors;
     Choice choice = {};
     TRY(describe(problem, scales, descriptors));
@@ -333,7 +339,8 @@ static const char *try_scaling_afterwards(const matmul_fp8_args &op, const Launc
                                     block(op.addend),
                                     block(op.out),
                                     workspace,
-                                    op.alpha};
+                                    op.alpha,
+                                    op.fast};
             Tensor sums =
                 waits ? Tensor{op.scratch.data, part.out.rows, part.out.columns, width, DTYPE_F32} : part.out;
             done = false;
@@ -348,7 +355,7 @@ static const char *try_scaling_afterwards(const matmul_fp8_args &op, const Launc
 
 // cuBLASLt takes FP8 only in this layout, and only in whole 16-byte vectors.
 const char *cuda_matmul_fp8(const matmul_fp8_args &op, const Launch &launch) {
-    Scales scales = {(const float *)op.a_scales.data, (const float *)op.b_scales.data};
+    Scales scales = {(const float *)op.a_scales.data, (const float *)op.b_scales.data, op.fast != 0};
     bool in_vectors = op.a.columns % 16 == 0 && op.out.columns % PACK == 0 && rows_aligned(op.a) &&
                       rows_aligned(op.b) && rows_aligned(op.out) && rows_aligned(op.addend) &&
                       (op.a.rows == 1 || op.a_scales.stride == 1) &&

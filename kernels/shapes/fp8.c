@@ -17,6 +17,7 @@ const char *check_dequantize_fp8(const dequantize_fp8_args *args) {
 const char *check_quantize_fp8(const quantize_fp8_args *args) {
     Tensor x = args->x;
     REQUIRE(x.dtype == DTYPE_BF16, "x must be bf16");
+    REQUIRE(is_flag(args->leading), "leading must be 0 or 1");
     REQUIRE(args->split >= 0 && args->split <= x.columns, "split must count columns of x");
     REQUIRE(is(args->codes, DTYPE_U8, x.rows, x.columns + (FP8_SPLIT_COLUMNS - 1) * args->split),
             "codes must be u8, with four columns for each split one");
@@ -25,7 +26,8 @@ const char *check_quantize_fp8(const quantize_fp8_args *args) {
 }
 
 const char *check_complete_fp8(const complete_fp8_args *args) {
-    return check_quantize_fp8(&(quantize_fp8_args){args->x, args->codes, args->scales, args->split});
+    return check_quantize_fp8(
+        &(quantize_fp8_args){args->x, args->codes, args->scales, args->split, args->leading});
 }
 
 static const char *listed_by_rows(Tensor x, int64_t transpose, Tensor list) {
@@ -67,6 +69,7 @@ const char *check_nf4_to_fp8(const nf4_to_fp8_args *args) {
 
 const char *check_matmul_fp8(const matmul_fp8_args *args) {
     Tensor a = args->a, b = args->b;
+    REQUIRE(is_flag(args->fast), "fast must be 0 or 1");
     REQUIRE(a.dtype == DTYPE_U8 && b.dtype == DTYPE_U8 && a.columns == b.columns,
             "a and b must be u8, and equally wide");
     REQUIRE(is(args->a_scales, DTYPE_F32, a.rows, 1), "a_scales must be f32 [rows, 1]");

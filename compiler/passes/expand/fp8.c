@@ -1,8 +1,9 @@
 // A block matmul in FP8:
 //
-//   [x u] [W B]'    becomes    [x8 split(u)] [W8 split(B)]',  with a scale for each row of both factors
+//   [x u] [W B]'    becomes    [split(u) x8] [split(B) W8]',  with a scale for each row of both factors
 //
 // Split columns keep bf16's precision (kernels/fp8.h), so the adapters still cost no pass over the result.
+// They come first, since fast accumulation would cut off their small terms beside a large sum.
 // FP8 matmuls take both factors by rows, so the input gradient's weights are staged transposed.
 #include "kernels/fp8.h"
 #include "compiler/graph/join.h"
@@ -79,7 +80,7 @@ void emit_fp8_matmul(Graph *graph, const BlockMatmul *matmul, Fp8Scales *scales)
     View largest = frozen_largest(graph, matmul, scales), adapters = {0}, split_codes = {0};
     View a = join_allocate(graph, DTYPE_U8, shape_with_columns(matmul->left, inner));
     View a_scales = graph_temporary(graph, DTYPE_F32, shape_with_columns(matmul->left, 1));
-    EMIT(graph, quantize_fp8, matmul->left, a, a_scales, .split = split);
+    EMIT(graph, quantize_fp8, matmul->left, a, a_scales, .split = split, .leading = 1);
 
     View b = join_allocate(graph, DTYPE_U8, shape_fixed(outputs, inner));
     View b_scales = graph_temporary_like(graph, largest);
@@ -87,12 +88,13 @@ void emit_fp8_matmul(Graph *graph, const BlockMatmul *matmul, Fp8Scales *scales)
         adapters =
             graph_temporary(graph, graph->compute,
                             matmul->backward ? shape_fixed(split, outputs) : shape_fixed(outputs, split));
-        split_codes = view_columns(b, matmul->wide.columns, FP8_SPLIT_COLUMNS * split);
+        split_codes = view_columns(b, 0, FP8_SPLIT_COLUMNS * split);
         stage_adapters(graph, matmul, adapters);
     }
     EMIT(graph, split_fp8, .largest = largest, .x = adapters, .scales = b_scales, .codes = split_codes,
          .transpose = matmul->backward);
     FOR_EACH (projection, graph_linear(graph, matmul->index)->projections)
-        encode_weight(graph, matmul, projection, b, b_scales);
-    EMIT(graph, matmul_fp8, a, a_scales, b, b_scales, matmul->addend, matmul->out, .alpha = 1);
+        encode_weight(graph, matmul, projection,
+                      view_columns(b, FP8_SPLIT_COLUMNS * split, matmul->wide.columns), b_scales);
+    EMIT(graph, matmul_fp8, a, a_scales, b, b_scales, matmul->addend, matmul->out, .alpha = 1, .fast = 1);
 }

@@ -35,10 +35,10 @@ static void move_to_writer(const Pass *pass, Instruction *instruction) {
         Encoder encoder = as_encoder(write->instruction);
         if (write->instruction->region != instruction->region || !can_encode(encoder, wide))
             continue;
-        *encoder.codes = view_columns(op.codes, 0, wide.columns);
+        *encoder.codes = view_columns(op.codes, op.codes.columns - wide.columns, wide.columns);
         *encoder.scales = op.scales;
         if (op.split)
-            REPLACE(instruction, complete_fp8, op.x, op.codes, op.scales, op.split);
+            REPLACE(instruction, complete_fp8, op.x, op.codes, op.scales, op.split, op.leading);
         else
             graph_remove(instruction);
         return;

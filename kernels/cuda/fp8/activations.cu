@@ -1,11 +1,22 @@
 // The left-hand factor of an FP8 matmul.
 #include "kernels/cuda/fp8/codes.cuh"
+#include "kernels/narrow.h"
 
 namespace {
 
+struct Codes {
+    View<uint8_t> plain, split;
+
+    template <class Args> explicit Codes(const Args &op) {
+        int64_t split_bytes = FP8_SPLIT_COLUMNS * op.split, plain_bytes = op.codes.columns - split_bytes;
+        plain = view<uint8_t>(some_columns(op.codes, op.leading ? split_bytes : 0, plain_bytes));
+        split = view<uint8_t>(some_columns(op.codes, op.leading ? 0 : plain_bytes, split_bytes));
+    }
+};
+
 struct Rows {
     View<bf16> x;
-    View<uint8_t> codes;
+    Codes codes;
     View<float> scales;
     int64_t plain; // the columns that are not split
     int held;      // how many of those are read as aligned packs
@@ -16,7 +27,7 @@ constexpr int MAX_ROW_THREADS = 512, MAX_HELD_PACKS = 8;
 // A block takes a row, which stays in registers between finding its scale and encoding it.
 template <int HELD_PACKS> __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) quantize_kernel(Rows rows) {
     const bf16 *x = &rows.x.at(blockIdx.x);
-    uint8_t *codes = &rows.codes.at(blockIdx.x);
+    uint8_t *codes = &rows.codes.plain.at(blockIdx.x);
     auto column_of = [](int pack) { return (int)(threadIdx.x + pack * blockDim.x) * PACK; };
     Pack<bf16> packs[HELD_PACKS];
     UNROLLED for (int pack = 0; pack < HELD_PACKS; pack++) {
@@ -40,7 +51,8 @@ template <int HELD_PACKS> __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) 
         if (column < rows.plain)
             codes[column] = fp8_encode(value);
         else
-            fp8_split(value, FP8_LEFT, codes + rows.plain + (column - rows.plain) * FP8_SPLIT_COLUMNS);
+            fp8_split(value, FP8_LEFT,
+                      &rows.codes.split.at(blockIdx.x, (column - rows.plain) * FP8_SPLIT_COLUMNS));
     }
 }
 
@@ -49,10 +61,9 @@ template <int HELD_PACKS> __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) 
 const char *cuda_quantize_fp8(const quantize_fp8_args &op, const Launch &launch) {
     if (op.x.rows == 0)
         return nullptr;
-    Rows rows = {view<bf16>(op.x), view<uint8_t>(op.codes), view<float>(op.scales), op.x.columns - op.split,
-                 0};
+    Rows rows = {view<bf16>(op.x), Codes(op), view<float>(op.scales), op.x.columns - op.split, 0};
     int packs = (int)std::min<int64_t>(rows.plain / PACK, MAX_ROW_THREADS * MAX_HELD_PACKS);
-    rows.held = rows.x.aligned && rows.codes.aligned ? packs * PACK : 0;
+    rows.held = rows.x.aligned && rows.codes.plain.aligned ? packs * PACK : 0;
     int held_packs = packs > MAX_ROW_THREADS * MAX_HELD_PACKS / 2 ? MAX_HELD_PACKS : MAX_HELD_PACKS / 2;
     int threads = (int)divide_up(std::max(packs, 1), held_packs * WARP) * WARP;
     auto kernel =
@@ -64,7 +75,7 @@ const char *cuda_quantize_fp8(const quantize_fp8_args &op, const Launch &launch)
 // A warp takes a row. The split columns seldom raise its scale, and only then is the rest encoded again.
 const char *cuda_complete_fp8(const complete_fp8_args &op, const Launch &launch) {
     View<bf16> x = view<bf16>(op.x);
-    View<uint8_t> codes = view<uint8_t>(op.codes);
+    Codes codes(op);
     View<float> scales = view<float>(op.scales);
     int64_t plain = op.x.columns - op.split;
     return for_each_in_warps(launch, x.rows, 1, [=] __device__(int64_t row, int64_t, int lane) {
@@ -75,13 +86,13 @@ const char *cuda_complete_fp8(const complete_fp8_args &op, const Launch &launch)
         float normalizer = fp8_normalizer(scale);
         for (int64_t column = plain + lane; column < x.columns; column += WARP)
             fp8_split((float)x.at(row, column) * normalizer, FP8_LEFT,
-                      &codes.at(row, plain + (column - plain) * FP8_SPLIT_COLUMNS));
+                      &codes.split.at(row, (column - plain) * FP8_SPLIT_COLUMNS));
         if (scale == old_scale)
             return;
         __syncwarp();
         if (lane == 0)
             scales.at(row) = scale;
         for (int64_t column = lane * PACK; column < plain; column += WARP * PACK)
-            store_fp8(codes, row, column, plain, x.load(row, column), normalizer);
+            store_fp8(codes.plain, row, column, plain, x.load(row, column), normalizer);
     });
 }

@@ -48,7 +48,7 @@ static void quantize_side_by_side(Matrix left, Matrix right, Matrix codes, Matri
         AT(both, row, column) =
             rounded(DTYPE_BF16,
                     column < left.columns ? AT(left, row, column) : AT(right, row, column - left.columns));
-    formula_quantize_fp8(&(quantize_fp8_values){both, codes, scales, 0});
+    formula_quantize_fp8(&(quantize_fp8_values){both, codes, scales, 0, 0});
     free(both.values);
 }
 

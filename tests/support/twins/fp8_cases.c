@@ -80,11 +80,12 @@ static float grow_odd_rows(float value, int64_t row, int64_t column) {
 // In every other row the split columns raise the scale.
 static void begin_quantizing(complete_fp8_args args) {
     Tensor split = args.x;
+    args.codes.data = element_at(&args.codes, 0, args.leading * FP8_SPLIT_COLUMNS * args.split);
     args.x.columns = args.codes.columns = args.x.columns - args.split;
     split.data = element_at(&split, 0, args.x.columns);
     split.columns = args.split;
     change_floats(&split, grow_odd_rows);
-    cpu_quantize_fp8(&(quantize_fp8_args){args.x, args.codes, args.scales, 0});
+    cpu_quantize_fp8(&(quantize_fp8_args){args.x, args.codes, args.scales, 0, 0});
 }
 
 static void prepare(const Case *source, const Arguments *placed) {
@@ -144,7 +145,7 @@ static Arguments arguments_of(Op op, Shape shape, int option) {
     case OP_quantize_fp8:
         codes.columns += (FP8_SPLIT_COLUMNS - 1) * shape.depth;
         return (Arguments){
-            .quantize_fp8 = {out, shaped(DTYPE_U8, codes.rows, codes.columns), by_row, shape.depth}};
+            .quantize_fp8 = {out, shaped(DTYPE_U8, codes.rows, codes.columns), by_row, shape.depth, option}};
     case OP_raise_largest:
         return (Arguments){.raise_largest = {x, floats(shape.rows), transpose}};
     case OP_split_fp8:
@@ -158,7 +159,8 @@ static Arguments arguments_of(Op op, Shape shape, int option) {
     default:
         return (Arguments){.matmul_fp8 = {shaped(DTYPE_U8, shape.rows, shape.depth), by_row,
                                           shaped(DTYPE_U8, shape.columns, shape.depth), floats(shape.columns),
-                                          option ? out : absent, out, absent, option == 1 ? -0.3 : 1}};
+                                          option ? out : absent, out, absent, option == 1 ? -0.3 : 1,
+                                          option == 3}};
     }
 }
 
@@ -173,13 +175,13 @@ void cases_add_fp8(Cases *cases, Op op) {
     } FAMILIES[OP_COUNT] = {
         [OP_gated] = FAMILY(GATES, 2),
         [OP_gated_backward] = FAMILY(GATES, 2),
-        [OP_complete_fp8] = FAMILY(ACTIVATIONS, 1),
-        [OP_quantize_fp8] = FAMILY(ACTIVATIONS, 1),
+        [OP_complete_fp8] = FAMILY(ACTIVATIONS, 2),
+        [OP_quantize_fp8] = FAMILY(ACTIVATIONS, 2),
         [OP_raise_largest] = FAMILY(WEIGHTS, 2),
         [OP_split_fp8] = FAMILY(WEIGHTS, 3),
         [OP_encode_fp8] = FAMILY(WEIGHTS, 2),
         [OP_nf4_to_fp8] = FAMILY(WEIGHTS, 4),
-        [OP_matmul_fp8] = FAMILY(MATMULS, 3),
+        [OP_matmul_fp8] = FAMILY(MATMULS, 4),
     };
     for (size_t i = 0; i < FAMILIES[op].count; i++)
         for (int option = 0; option < FAMILIES[op].options; option++) {

@@ -124,14 +124,14 @@ FORMULA(quantize_fp8) {
     EACH_CELL (row, column, v->x) {
         double value = AT(v->x, row, column) / scales[row];
         if (column < plain)
-            AT(v->codes, row, column) = e4m3_code(value);
+            AT(v->codes, row, (v->leading ? 4 * v->split : 0) + column) = e4m3_code(value);
         else
-            split_into(&AT(v->codes, row, plain + 4 * (column - plain)), value, 1);
+            split_into(&AT(v->codes, row, (v->leading ? 0 : plain) + 4 * (column - plain)), value, 1);
     }
 }
 
 FORMULA(complete_fp8) {
-    formula_quantize_fp8(&(quantize_fp8_values){v->x, v->codes, v->scales, v->split});
+    formula_quantize_fp8(&(quantize_fp8_values){v->x, v->codes, v->scales, v->split, v->leading});
 }
 
 FORMULA(raise_largest) {

@@ -97,7 +97,9 @@ typedef struct {
 } Tolerance;
 
 // Two fp32 results a hair apart can round to neighbouring 16-bit values, so any noise costs one step.
-static Tolerance tolerance_of(Op op) {
+static Tolerance tolerance_of(Op op, const Values *values) {
+    if (op == OP_matmul_fp8 && values->matmul_fp8.fast) // 0.14% of a row's size at one standard deviation
+        return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 1.25};
     switch (op) {
     case OP_scale:
     case OP_add:
@@ -248,7 +250,7 @@ char *values_mismatch(Op op, const Values *found, const Values *expected) {
         OperandInfo operand = OPS[op].operands[i];
         char *mismatch = operand.written
                              ? matrix_mismatch(operand.name, found->operands[i], expected->operands[i],
-                                               tolerance_of(op), yardstick_of(op, found, i))
+                                               tolerance_of(op, found), yardstick_of(op, found, i))
                              : NULL;
         if (mismatch)
             bytes_format(&report, "%s%s", report.count ? "\n    " : "", mismatch);
