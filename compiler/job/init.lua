@@ -165,6 +165,7 @@ function jobs.learning(job)
     beta1 = optimizer.betas[1], beta2 = optimizer.betas[2], eps = optimizer.eps,
     groups = optimizer_groups(optimizer), clip = settings.train.clip, evaluate = job.data.eval.examples > 0,
     fuse = settings.execution.fuse, fp8 = job.device.precision == "fp8",
+    few_targets = (job.data.train.targets or 0) < 0.9 * (job.data.train.tokens or 0),
     sampling = losses.find(settings.loss).sampling,
     dropout = settings.loss.dropout, examples = job.data.train.examples + job.data.eval.examples,
     sampled_targets = rollouts.most_targets(job),

@@ -45,6 +45,7 @@ static const Stage DERIVING[] = {
     PASS(join_linears, FUSION),
     PASS(divide_tokens, TRAINING | UNORDERED),
     PASS(divide_experts, TRAINING | UNORDERED),
+    PASS(skip_rows, FUSION),
     PASS(list_parameters, 0),
     PASS(add_reference, UNORDERED),
     PASS(add_survey, UNORDERED),

@@ -72,6 +72,7 @@ typedef struct {
     int32_t group_of[PARAMETER_ROLES];
     bool evaluate, fuse;
     bool fp8;                // for the layers' matmuls with frozen weights
+    bool few_targets;        // enough rows predict nothing to repay gathering the others early
     bool dropout;            // false switches all of it off
     int64_t examples;        // of both splits
     int64_t sampled_targets; // the most in a batch
@@ -136,7 +137,7 @@ PassFunction differentiate, add_update, scale_loss, fold_head;
 // fuse/ and expand/
 PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, restore_inputs, keep_inputs,
     narrow_saved;
-PassFunction fuse_narrow, fuse_encoding;
+PassFunction skip_rows, fuse_narrow, fuse_encoding;
 PassFunction expand_decoding, expand, unpack_weights, hoist_constants;
 // sampling/
 PassFunction add_sampling, add_caches, size_sampling;

@@ -14,6 +14,7 @@ typedef struct {
 
 typedef struct {
     int64_t counts[PACKING_COUNTS];
+    int64_t layer_targets; // in a chunk of a layer, where `counts` has those in a chunk of the head
     double keys_per_query;
     double idle_tokens; // that a matmul pays for beyond the real ones
     Speeds speeds;

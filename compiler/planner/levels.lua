@@ -43,6 +43,7 @@ function memory_levels.price(graph, shape, device, links)
   local parts = math.ceil(load.tokens / shape.mlp_rows)
   local head_parts = math.max(1, math.ceil(load.targets / shape.head_rows))
   local chunk = { tokens = math.ceil(load.tokens / parts), targets = math.ceil(load.targets / head_parts) }
+  load.layer_targets, chunk.layer_targets = load.targets, math.ceil(load.targets / parts)
   local prices = graph:price(with(load, chunk), device, links)
   prices.head_s, prices.other_s = prices.head_s * head_parts, prices.other_s * parts
   prices.reference_s = prices.reference_s and graph:price(load, device, links).reference_s

@@ -118,6 +118,7 @@ static Learning read_learning(json_object *settings) {
         .merge = json_flag(settings, "merge", false),
         .merged_stack = json_text(settings, "merged_stack", NULL),
         .fuse = json_flag(settings, "fuse", false),
+        .few_targets = json_flag(settings, "few_targets", false),
         .fp8 = json_flag(settings, "fp8", false),
         .sampling = read_sampling(json_member(settings, "sampling", json_type_object)),
         .role = read_role(json_member(settings, "role", json_type_object)),
@@ -276,6 +277,7 @@ static double number_field(lua_State *lua, int table, const char *key) {
 static Conditions read_conditions(lua_State *lua) {
     Conditions conditions = {
         .keys_per_query = number_field(lua, 2, "keys_per_query"),
+        .layer_targets = (int64_t)number_field(lua, 2, "layer_targets"),
         .idle_tokens = number_field(lua, 2, "idle_tokens"),
         .message_s = number_field(lua, 3, "message_s"),
         .fill = number_field(lua, 2, "fill"),

@@ -32,10 +32,12 @@ static double row_bytes(const Graph *graph, View view) {
     return (double)(view.columns * dtype_bytes(graph_buffer(graph, view)->dtype));
 }
 
-// 0 unless its rows follow the tokens.
+// 0 unless its rows follow the tokens, or the targets, which may be as many.
 static double token_bytes(const Graph *graph, View view) {
     CountInfo count = program_count(&graph->program, view.count);
-    return count.base == COUNT_TOKENS ? (double)count.factor * row_bytes(graph, view) : 0;
+    return count.base == COUNT_TOKENS || count.base == COUNT_TARGETS
+               ? (double)count.factor * row_bytes(graph, view)
+               : 0;
 }
 
 static void add_remaking(void *context, const Instruction *writer) {
@@ -159,10 +161,12 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
     Instruction roomy = *instruction; // the graph may have been derived for a smaller capacity
     FOR_EACH_OPERAND (view, role, &roomy)
         view->rows = view->count == COUNT_FIXED ? view->rows : INT64_MAX;
-    double seconds = instruction_group(instruction)
-                         ? message_seconds(pricer, &roomy)
-                         : cost_seconds(&pricer->usual, &roomy, pricer->conditions);
     RegionKind kind = graph_region(pricer->graph, instruction)->kind;
+    Conditions conditions = *pricer->conditions;
+    if (kind == REGION_LAYER)
+        conditions.counts[COUNT_TARGETS] = conditions.layer_targets;
+    double seconds = instruction_group(instruction) ? message_seconds(pricer, &roomy)
+                                                    : cost_seconds(&pricer->usual, &roomy, &conditions);
     Totals *totals = &pricer->totals[instruction->region];
     bool forward = instruction->block == BLOCK_FORWARD || instruction->block == BLOCK_SURVEY ||
                    instruction->block == BLOCK_REFERENCE;

@@ -2,7 +2,7 @@
 
 import pytest
 from support.programs import qlc
-from support.tiny_model import Project, assert_gradients_match, first_step
+from support.tiny_model import Project, assert_gradients_match, first_step, make_rows
 
 PLAIN = "execution.fuse=false"
 
@@ -37,3 +37,13 @@ def test_a_lean_plan_stages_half_of_a_joint_matmuls_weights_at_a_time(tmp_path):
     assert_trains_plainly(project, "execution.head_rows=16")
     halved = sum("layers.1." in line for line in instructions(project, "matmul"))
     assert halved == whole + 4  # attention's and the MLP's, in both directions
+
+
+@pytest.mark.parametrize(("trained", "skips"), [("end", True), ("all", False)])
+def test_the_last_layer_leaves_out_rows_that_predict_nothing(tmp_path, trained, skips):
+    rows = [row | {"labels": row["input_ids"]} if trained == "all" else row for row in make_rows(8, 30)]
+    project = Project(tmp_path, rows, num_hidden_layers=2)
+    assert_trains_plainly(project, "execution.recompute=all", "execution.mlp_rows=32")
+    gates = instructions(project, "gated_narrow")
+    assert {"targets" in line for line in gates if "layers.1." in line} == {skips}
+    assert {"targets" in line for line in gates if "layers.0." in line} == {False}

@@ -112,12 +112,21 @@ static bool chooses_to_split(const Pass *pass, Run run, bool *kept_whole) {
     return gains;
 }
 
+// Whether the next rows of its region are the targets', as after skip_rows, or the tokens'.
+static Count count_from(const Instruction *first, const Instruction *end) {
+    for (const Instruction *next = first; next < end && next->region == first->region; next++)
+        FOR_EACH_OPERAND (view, role, next)
+            if (view->count != COUNT_FIXED)
+                return view->count == COUNT_TARGETS ? COUNT_TARGETS : COUNT_TOKENS;
+    return COUNT_TOKENS;
+}
+
 static Run run_from(const Pass *pass, Instruction *first) {
     const Graph *graph = pass->graph;
     const Instruction *end = graph->program.instructions.items + graph->program.instructions.count;
     RegionKind kind = graph_region(graph, first)->kind;
     Run run = kind == REGION_HEAD ? (Run){first, first, COUNT_TARGETS, pass->choices->head_rows}
-                                  : (Run){first, first, COUNT_TOKENS, pass->choices->mlp_rows};
+                                  : (Run){first, first, count_from(first, end), pass->choices->mlp_rows};
     if ((kind == REGION_HEAD || kind == REGION_LAYER) && first->block != BLOCK_LOAD &&
         !block_samples(first->block) && run.rows < graph->program.capacity[run.count])
         while (run.end < end && extends(graph, run, run.end))
