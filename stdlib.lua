@@ -183,6 +183,7 @@ constructors.recipe = {
         },
         head_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most logit rows at once" },
         mlp_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most rows in an MLP at once" },
+        places = { kind = "integer", min = 1, max = 1024, about = "the most answers sampled at once" },
         share_prefixes = {
           kind = "boolean",
           about = "whether tokens that a step's examples begin with alike are computed once",
