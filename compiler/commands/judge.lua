@@ -127,7 +127,8 @@ return {
     if not ok and not problem.is(cause) then
       error(cause, 0)
     elseif not ok then
-      send { error = assert(cause).message }
+      local message = assert(cause).message -- a function's own may end inside a character
+      send { error = utf8.len(message) and message or message:gsub("[\128-\255]", "?") }
     end
     for _, scorer in ipairs(scorers) do
       if scorer.stop then

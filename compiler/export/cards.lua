@@ -55,7 +55,8 @@ local function training_section(plan)
   local manifest = plan.manifest
   local data = manifest.summary.data
   local facts = {
-    steps = manifest.training.steps, examples = data.examples, trained_tokens = data.trained_tokens,
+    steps = manifest.training.steps, examples = data.examples,
+    trained_tokens = not manifest.training.sampling and data.trained_tokens or nil,
     device = manifest.device.name, precision = manifest.device.precision,
   }
   local fingerprints = { tokens = manifest.tokens.hash }

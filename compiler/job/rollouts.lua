@@ -1,13 +1,17 @@
 -- What a step trains, which for a loss that samples is not the stored examples but their answers. The planner
 -- takes every answer to be as long as it may.
+local files = require "native.files"
 local losses = require "losses"
+local problem = require "host.problem"
 
 local rollouts = {}
 
 local TOKEN_BYTES = 4
-local SAMPLED_STEPS = 4 -- that the planner packs
--- qlrun's four growing lists, and the judge's request as text and as objects.
-local HOST_TOKEN_BYTES, JUDGED_TOKEN_BYTES = 32, 128
+local MOST_BATCH_TOKENS = 1 << 28
+local SAMPLED_STEPS = 4 -- that the planner packs, if they have no more tokens than that together
+local HOST_TOKEN_BYTES = 32 -- in qlrun's four growing lists
+-- The judge's process, what its tokenizer takes for each byte of the file, and a request as text and objects.
+local JUDGE_BYTES, TOKENIZER_FACTOR, JUDGED_TOKEN_BYTES = 16 << 20, 16, 96
 
 ---@class Workload
 ---@field train SplitSummary
@@ -56,14 +60,15 @@ local function filler(number, count)
 end
 
 ---@param job Job
+---@param most integer
 ---@return SampledExample[][] steps made up if the data is not here
-local function stored_steps(job)
+local function stored_steps(job, most)
   local steps, step = job.data.sample or {}, {}
   local examples = math.min(job.data.train.examples, job.recipe.settings.train.global_batch)
   for number = 1, steps[1] and 0 or examples do
     step[number] = { ids = filler(number, job.data.train.lengths[number]), targets = 0 }
   end
-  return steps[1] and table.move(steps, 1, SAMPLED_STEPS, 1, {}) or { step }
+  return steps[1] and table.move(steps, 1, most, 1, {}) or { step }
 end
 
 ---@param stored SampledExample[]
@@ -84,6 +89,29 @@ local function answered_step(stored, sampling)
 end
 
 ---@param job Job
+---@param tokens integer of its largest batch
+---@return integer
+local function judge_bytes(job, tokens)
+  local tokenizer = not job.data_is_assumed and job.model.source:file "tokenizer.json"
+  local file_bytes = tokenizer and files.status(tokenizer) or 0
+  return JUDGE_BYTES + TOKENIZER_FACTOR * file_bytes + JUDGED_TOKEN_BYTES * tokens
+end
+
+---@param job Job
+---@param sampling LossSampling
+---@param prompts integer
+---@param what string
+---@return number tokens
+local function check_batch(job, sampling, prompts, what)
+  local tokens = (prompts + 0.0) * sampling.group * (job.data.longest + sampling.max_new_tokens)
+  if tokens > MOST_BATCH_TOKENS then
+    local format = "%s of %d prompts may have %.0f tokens with its answers, past the limit of %d"
+    problem.raise(job.recipe.where "loss", format, what, prompts, tokens, MOST_BATCH_TOKENS)
+  end
+  return tokens
+end
+
+---@param job Job
 ---@return Workload
 local function work_out(job)
   local data, batch = job.data, job.recipe.settings.train.global_batch
@@ -95,6 +123,8 @@ local function work_out(job)
       global_batch = batch, host_bytes = 0,
     }
   end
+  local step_tokens = check_batch(job, sampling, math.min(batch, data.train.examples), "a step")
+  check_batch(job, sampling, loss.judge and data.eval.examples or 0, "an evaluation")
   local train, longest = answered(data.train, sampling)
   local eval = loss.judge and answered(data.eval, sampling) or data.eval
   local longest_held_out = 0
@@ -102,14 +132,14 @@ local function work_out(job)
     longest_held_out = math.max(longest_held_out, length)
   end
   local sample = {}
-  for index, step in ipairs(stored_steps(job)) do
+  for index, step in ipairs(stored_steps(job, math.min(SAMPLED_STEPS, MOST_BATCH_TOKENS // step_tokens))) do
     sample[index] = answered_step(step, sampling)
   end
   local most_tokens = math.max(eval.tokens, math.min(train.tokens, batch * sampling.group * longest))
   return {
     train = train, eval = eval, longest = math.max(longest, longest_held_out), sample = sample,
     global_batch = batch * sampling.group,
-    host_bytes = most_tokens * (HOST_TOKEN_BYTES + (loss.judge and JUDGED_TOKEN_BYTES or 0)),
+    host_bytes = most_tokens * HOST_TOKEN_BYTES + (loss.judge and judge_bytes(job, most_tokens) or 0),
   }
 end
 

@@ -2,6 +2,7 @@
 local files = require "native.files"
 local jobs = require "job"
 local problem = require "host.problem"
+local summaries = require "data.summary"
 local tokens = require "native.tokens"
 
 local examples = {}
@@ -48,7 +49,7 @@ function examples.read(path, split, limit, place)
 end
 
 ---The last stretch of trained tokens is the answer, and all before it the prompt. A pair's answer is the
----chosen one, and an example that is trained whole is cut in the middle.
+---chosen one, and an example that is trained whole is cut in the middle. One with no target is all prompt.
 ---@param example Example
 ---@return integer[] prompt
 ---@return integer[] answer
@@ -57,6 +58,8 @@ function examples.split(example)
   local first
   if #segments > 1 then
     first, last = segments[1] + 1, segments[1] + segments[2]
+  elseif not summaries.has_target(example.labels) then
+    first = last + 1
   else
     while last > 2 and example.labels[last] == tokens.IGNORED do
       last = last - 1

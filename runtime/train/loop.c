@@ -97,12 +97,17 @@ static Wish scheduled_wish(const Output *output, int64_t stop_after, double unsa
     return overdue || is_best || is_multiple(step, settings->save_every_steps) ? WISH_SAVE : WISH_GO_ON;
 }
 
-// A step whose answers went unjudged has changed nothing, so those before it can still be saved.
-static ExitStatus leave_unjudged(Engine *engine, Output *output, int64_t saved_step, Error *error) {
+// After a failure. If only the judge failed, the weights are still those of `whole_step`, which is saved. A
+// request to stop may be what ended a reward's program.
+static ExitStatus leave(Engine *engine, Output *output, int64_t whole_step, int64_t saved_step,
+                        Error *error) {
+    if (!engine->rollout.unjudged)
+        return EXIT_FAILED;
     Wish wish = WISH_GO_ON;
     Error cause = *error;
+    output->step = whole_step;
     if (!agree_on(engine, &wish, error) ||
-        (--output->step > saved_step && !output_save_checkpoint(output, engine, true, error)))
+        (whole_step > saved_step && !output_save_checkpoint(output, engine, true, error)))
         return EXIT_FAILED;
     *error = cause;
     return wish == WISH_STOP ? EXIT_RESUMABLE : EXIT_FAILED;
@@ -112,13 +117,14 @@ static ExitStatus run_steps(Engine *engine, Output *output, Log *log, int64_t st
     double saved_at_s = clock_seconds();
     int64_t saved_step = output->step;
     if (output->step == 0 && !evaluate_if_due(engine, output, log, 0, error))
-        return EXIT_FAILED;
+        return leave(engine, output, 0, 0, error);
     for (;;) {
         int64_t step = ++output->step;
         if (!train_step(engine, output, log, step, error))
-            return engine->rollout.unjudged ? leave_unjudged(engine, output, saved_step, error) : EXIT_FAILED;
+            return leave(engine, output, step - 1, saved_step, error);
         if (!saver_confirm(&output->saver, error) || !evaluate_if_due(engine, output, log, step, error))
-            return EXIT_FAILED;
+            return leave(engine, output, saved_step, saved_step,
+                         error); // no checkpoint may lack its evaluation
         if (output_is_trained(output))
             return output_finish(output, engine, error) ? EXIT_DONE : EXIT_FAILED;
         Wish wish = scheduled_wish(output, stop_after, clock_seconds() - saved_at_s);

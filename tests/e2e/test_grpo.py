@@ -103,8 +103,10 @@ def test_an_extended_run_is_the_longer_one(project):
     assert {each["step"] for each in read_samples(extended.folder)} == {1}
 
 
-def test_killed_runs_end_as_one_that_was_left_alone(project):
-    check_kills(project, 2, "train.steps=8", "loss.beta=0.1", "data.holdout=1")
+def test_killed_runs_end_as_one_that_was_left_alone(tmp_path):
+    check_kills(
+        grpo_project(tmp_path, num_hidden_layers=1), 2, "train.steps=8", "loss.beta=0.1", "data.holdout=1"
+    )
 
 
 def test_the_report_shows_answers_as_text(project, trained, tmp_path):
@@ -125,6 +127,7 @@ def test_the_report_shows_answers_as_text(project, trained, tmp_path):
         (["loss.max_new_tokens=100000"], "and its answer up to 100000, but the model has only"),
         (["hardware=cpu { count = 2 }", "parallel.pipeline=2"], "pipeline 2 cannot be"),
         (["hardware=cpu { count = 2 }", "parallel.context=2"], "context 2 cannot be"),
+        (["data.max_length=99", "loss.group=1000", "loss.max_new_tokens=1000000"], "past the limit of"),
         (["data.holdout=2", "train.best=eval_rewards/size/men"], "eval_rewards/size/mean"),
     ],
 )
@@ -132,7 +135,12 @@ def test_what_cannot_be_sampled_is_refused(project, settings, message):
     assert_one_message(project.compile(*settings, name="refused", status=1), message)
 
 
-def test_eval_sends_its_user_to_the_metrics(project, trained):
+def test_generate_answers_the_held_out_prompts_and_eval_points_to_the_metrics(project, trained):
+    lines = qlc("generate", "plan.bin", "--split", "eval", "--max-new-tokens", 1, cwd=project.folder).stdout
+    prompts = [
+        each["prompt_ids"] for each in read_samples(trained.folder, "eval_samples.jsonl")[: 2 * GROUP : GROUP]
+    ]
+    assert [json.loads(line)["prompt_ids"] for line in lines.splitlines()] == prompts
     assert_one_message(qlc("eval", "plan.bin", cwd=project.folder, status=1), "samples", "metrics.jsonl")
 
 

@@ -183,6 +183,7 @@ def test_the_learning_fingerprint_follows_what_a_function_does(project, old, new
     [
         ("return row.absent.x", "the reward size, on example 0: changed.lua:9: attempt to index a nil value"),
         ("return #answer > 0", "returned a boolean"),
+        ("error(('é'):sub(1, 1) .. '\\27[2J')", "changed.lua:9: ?"),
         ("return 0 / 0", "must return nil or a number"),
         ("return os.execute 'true'", "'os' is not available"),
     ],

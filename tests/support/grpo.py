@@ -6,7 +6,7 @@ import shlex
 import sys
 
 from support.tiny_model import Project
-from support.tiny_tokenizer import EOS, write_tokenizer
+from support.tiny_tokenizer import EOS, TURN_END, write_tokenizer
 
 GROUP, MAX_NEW_TOKENS = 4, 6
 GAP = "sampling/sampling_logp_difference/mean"
@@ -46,7 +46,7 @@ def make_prompts(count, first=0):
 def grpo_project(folder, rows=None, endings=ENDINGS, **model):
     project = Project(folder, rows or make_prompts(9), **{"num_hidden_layers": 2, **model})
     project.ids = write_tokenizer(project.folder / "model", extra_tokens=endings)
-    project.stops = [project.ids[token] for token in (EOS, *endings)]
+    project.stops = [project.ids[token] for token in (EOS, TURN_END, *endings)]
     (project.folder / "model/generation_config.json").write_text(json.dumps({"eos_token_id": project.stops}))
     (project.folder / "recipe.lua").write_text(RECIPE)
     return project
