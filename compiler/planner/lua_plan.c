@@ -277,7 +277,6 @@ static double number_field(lua_State *lua, int table, const char *key) {
 static Conditions read_conditions(lua_State *lua) {
     Conditions conditions = {
         .keys_per_query = number_field(lua, 2, "keys_per_query"),
-        .layer_targets = (int64_t)number_field(lua, 2, "layer_targets"),
         .idle_tokens = number_field(lua, 2, "idle_tokens"),
         .message_s = number_field(lua, 3, "message_s"),
         .fill = number_field(lua, 2, "fill"),
@@ -302,6 +301,7 @@ static int price_passes(lua_State *lua) {
 // graph:price(load, device, links)
 static int price(lua_State *lua) {
     Conditions conditions = read_conditions(lua);
+    conditions.layer_targets = (int64_t)number_field(lua, 2, "layer_targets");
     conditions.links = host_to_json(lua, 4);
     json_object *prices = price_step(graph_check(lua, 1), &conditions);
     json_object_put(conditions.links);
