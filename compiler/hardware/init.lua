@@ -20,6 +20,8 @@ local USUAL_PER_NODE = 8
 local SHARED_LINK_SHARE = 0.5 -- in a node of more than two cards, pairs of them share a link to the host
 -- NCCL's own memory, for the first communicator and for each further one.
 local NCCL_BYTES, NCCL_GROUP_BYTES = 600 * MIB, 600 * MIB
+-- For a peer over NVLink, in 8 channels. NCCL's issue 1685 reports 14.6 MiB a channel on H100s.
+local NCCL_PEER_BYTES = 120 * MIB
 
 ---@class Device
 ---@field backend "cuda"|"cpu"
@@ -49,6 +51,7 @@ local NCCL_BYTES, NCCL_GROUP_BYTES = 600 * MIB, 600 * MIB
 ---@field message_s number that a collective takes beyond the time of its bytes
 ---@field transport_bytes integer that a rank takes to reach the others
 ---@field group_bytes integer for each group of ranks but the whole
+---@field peer_bytes integer for each rank of its node in an all_to_all
 
 ---@param settings table the recipe's hardware
 ---@return integer per_node the most up to eight that leaves every node equally full, unless it is given
@@ -115,6 +118,7 @@ local function gpu_device(recipe, entry, settings)
     message_s = entry.message_us * 1e-6,
     transport_bytes = NCCL_BYTES,
     group_bytes = NCCL_GROUP_BYTES,
+    peer_bytes = NCCL_PEER_BYTES,
   }
 end
 
@@ -146,6 +150,7 @@ local function cpu_device(recipe, capacity_bytes)
     message_s = entry.message_us * 1e-6,
     transport_bytes = 64 * MIB,
     group_bytes = 0,
+    peer_bytes = 0,
   }
 end
 

@@ -159,7 +159,7 @@ end
 local function whole_for(contest, layout, shape)
   local job, derived = contest.job, uncut_graph(contest, layout)
   local passing_bytes = search.passing_bytes(job, stages.uncut(job, layout), derived)
-  local reserve_bytes = layouts.reserve_bytes(layout, job.device, layouts.groups(layout))
+  local reserve_bytes = layouts.reserve_bytes(layout, job, layouts.groups(layout))
   return {
     job = job, layout = layout, shape = shape, prices = search.prices(job, derived, shape),
     host_bytes = search.host_room(job, derived), frontiers = derived.known.frontiers,

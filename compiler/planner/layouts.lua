@@ -270,12 +270,15 @@ function layouts.for_manifest(layout, used)
   return layout.ranks > 1 and described or nil
 end
 
+---A recurrence under `context` exchanges rows with every member, and each one in the node takes buffers.
 ---@param layout Layout
----@param device Device
+---@param job Job
 ---@param names table<any, string?> of groups, repeated or not
 ---@return integer bytes that a rank takes beside its arena
-function layouts.reserve_bytes(layout, device, names)
-  local bytes, counted = device.reserve_bytes, { [WORLD] = true }
+function layouts.reserve_bytes(layout, job, names)
+  local device, recurs = job.device, job.model.recurs or job.model.teacher and job.model.teacher.recurs
+  local peers = recurs and math.min(layout.context, layout.per_node) - 1 or 0
+  local bytes, counted = device.reserve_bytes + peers * device.peer_bytes, { [WORLD] = true }
   for _, name in pairs(names) do
     bytes, counted[name] = bytes + (counted[name] and 0 or device.group_bytes), true
   end

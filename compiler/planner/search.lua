@@ -22,6 +22,7 @@ search.FIXED, search.DTYPES = FIXED, DTYPES
 local CUDA_HOST_RESERVE_BYTES = 1024 * MIB
 local CLOSE_TO_LEAST = 1.25 -- times the least memory; see viable_shapes
 local INDEX_BYTES = 64 -- an example, in the token file's index and the packer
+local FEED_BYTES = 80 -- a token, in the packer of every rank that has a part of its example
 local ID_BYTES = 4 -- the packer compares a step's ids to find its prefixes
 local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned memory
 
@@ -93,6 +94,7 @@ local function host_overhead_bytes(job, derived)
   local train, eval = job.data.train, job.data.eval
   local step_tokens = job.recipe.settings.train.global_batch * job.data.longest
   return derived.snapshot_bytes + INDEX_BYTES * (train.examples + eval.examples)
+    + FEED_BYTES * job.data.longest
     + rollouts.workload(job).host_bytes
     + (prefixes.of(job).on and ID_BYTES * math.min(step_tokens, train.tokens + eval.tokens) or 0)
     + (job.device.backend == "cuda" and CUDA_HOST_RESERVE_BYTES or 0)
@@ -157,7 +159,7 @@ local function begin(job, stage, derived)
     job = job, stage = stage, graph = derived.graph, mode = derived.mode, dumps = derived.dumps,
     snapshot_bytes = derived.snapshot_bytes, known = derived.known, slowest_s = derived.slowest_s,
     shapes = shapes.list(job, stage.layout), groups = groups, links = derived.links,
-    reserve_bytes = layouts.reserve_bytes(stage.layout, job.device, groups),
+    reserve_bytes = layouts.reserve_bytes(stage.layout, job, groups),
   }
 end
 
