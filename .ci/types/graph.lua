@@ -44,6 +44,7 @@
 ---@field hidden_s number that dequantizing ahead saves; already taken off forward_s and backward_s
 ---@field restore_s? number
 ---@field has_experts? true
+---@field teaches? true it is a teacher's, which sampling never reads
 ---@field mixed_token_bytes number that its experts sum, in both passes; as many go to them
 ---@field divided_parameters? number trained, in this rank's share of its experts
 ---@field signature? string equal for layers that cost the same

@@ -62,6 +62,7 @@ end
 ---@return string
 local function signature(layer)
   local parts = { string.pack("ddd", layer.forward_s, layer.backward_s, layer.weight_bytes) }
+  parts[2] = layer.teaches and "teaches" or nil
   for _, value in ipairs(layer.saved) do
     parts[#parts + 1] = string.pack("dd", value.token_bytes, value.recompute_s or -1)
   end

@@ -169,7 +169,7 @@ local function price(layer, split, streamed, terms)
   local fetch_s = weight_bytes / link + absent_bytes / terms.shard_bytes_per_s
   local gather_s = exposed_s(layer, split.recompute_s, 0, fetch_s)
     - exposed_s(layer, split.recompute_s, 0, weight_bytes / link)
-  local sampling_s = terms.sampling_passes * weight_bytes / link
+  local sampling_s = layer.teaches and 0 or terms.sampling_passes * weight_bytes / link
   local pinned_off_s = terms.pins.decode_ahead == false and moved_bytes + weight_bytes == 0 and in_line_s or 0
   return {
     split = split, streamed = streamed, offloaded_bytes = moved_bytes * terms.in_flight,

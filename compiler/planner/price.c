@@ -110,6 +110,8 @@ static json_object *price_layer(Pricer *pricer, int32_t index) {
         const Parameter *parameter = graph_parameter(graph, *number);
         if (parameter->experts)
             json_object_object_add(layer, "has_experts", json_object_new_boolean(true));
+        if (*parameter->checkpoint.prefix)
+            json_object_object_add(layer, "teaches", json_object_new_boolean(true));
         if (parameter->run && parameter->trained)
             add_to(layer, "divided_parameters", (double)(parameter->exact.rows * parameter->exact.columns));
     }

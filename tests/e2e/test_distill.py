@@ -1,6 +1,7 @@
 """Distillation from a teacher in the same plan. tests/oracle/test_distill.py compares it with TRL."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -11,7 +12,7 @@ from support.layouts import layout_settings
 from support.losses import assert_resumes, assert_same_run
 from support.mock_hub import MODEL, MockHub
 from support.pairs import assert_metrics_match
-from support.programs import assert_one_message, qlc, run, set_flags
+from support.programs import ROOT, assert_one_message, explain, qlc, run, set_flags
 from support.quantized_model import quantize_folder
 from support.reference_llama import ReferenceLlama
 from support.tiny_families import DROPOUTS, make_weights
@@ -191,6 +192,14 @@ def test_a_share_of_own_answers_is_the_same_on_any_ranks_and_resumes(taught):
     assert_one_message(
         project.compile(*job, *layout_settings({"pipeline": 2}), status=1), "samples its answers"
     )
+
+
+def test_a_large_teacher_is_streamed_so_that_the_sampling_student_need_not_be():
+    loss = (
+        f'loss=distill {{ teacher = model {{ "{ROOT}/recipes/bench/llama-3.1-70b", weights = "random" }} }}'
+    )
+    plan = explain(ROOT / "recipes/bench/fast.lua", loss, "loss.on_policy=1", 'hardware=gpus "RTX 4090"')
+    assert plan["fits"] and re.fullmatch(r"teacher:[\d-]+", plan["choices"]["streamed_layers"])
 
 
 def test_the_settings_of_an_idle_sampler_change_nothing(taught):
