@@ -70,27 +70,37 @@ static int32_t most_tokens(const Sampler *sampler, int32_t length, int32_t wante
     return length <= sampler->long_above ? (int32_t)MIN(wanted, sampler->long_above + 1 - length) : wanted;
 }
 
-// Fills `seats` with a place for each member, unless the cache has too few rows.
-static bool take_places(Generator *generator, Party party, Place **seats) {
+static bool holds_member(const Place *place, Party party) {
+    return place->party.members && place->party.answer >= party.answer &&
+           place->party.answer < party.answer + party.members;
+}
+
+// Gives the first member's, or NULL if there are too few places or rows.
+static const Place *take_places(Generator *generator, Party party) {
     int32_t begun = (int32_t)answer_of(generator, party)->ids.count,
             shared = party.prompt->length + begun - 1;
     int32_t most = most_tokens(&generator->sampler, shared + 1, party.prompt->max_new_tokens - begun);
-    int32_t start = shared ? cache_rows_take(&generator->rows, shared, party.members) : 0;
-    if (start == NO_ROWS)
-        return false;
-    Place *place = generator->places;
-    for (int32_t i = 0; i < party.members; i++) {
-        while (place->party.members)
-            place++;
-        *(seats[i] = place) = (Place){{party.prompt, party.member + i, 1, party.answer + i},
-                                      {start, shared, cache_rows_take(&generator->rows, most + 1, 1), 0},
-                                      .most = most};
-        generator->free_places--;
-    }
-    bool fits = place->runs.own_start != NO_ROWS;
-    for (int32_t i = 0; !fits && i < party.members; i++)
-        vacate(generator, seats[i]);
-    return fits;
+    if (party.members > generator->free_places)
+        return NULL;
+    Runs runs = {shared ? cache_rows_take(&generator->rows, shared, party.members) : 0, shared, 0, 0};
+    if (runs.prompt_start == NO_ROWS)
+        return NULL;
+    const Place *first = NULL;
+    int32_t seated = 0;
+    FOR_EACH_PLACE (place, generator)
+        if (!place->party.members && seated < party.members) {
+            runs.own_start = cache_rows_take(&generator->rows, most + 1, 1);
+            *place =
+                (Place){{party.prompt, party.member + seated, 1, party.answer + seated}, runs, .most = most};
+            first = seated++ ? first : place;
+        }
+    generator->free_places -= seated;
+    if (runs.own_start != NO_ROWS) // the last member's, so all have theirs
+        return first;
+    FOR_EACH_PLACE (place, generator)
+        if (holds_member(place, party))
+            vacate(generator, place);
+    return NULL;
 }
 
 // A lone sequence always starts at row 0. A recurrent state cannot go back to an earlier token.
@@ -104,24 +114,25 @@ static int32_t reusable_tokens(const Generator *generator, const Place *place) {
     return sampler->recurs && count < cached ? 0 : count;
 }
 
-static bool read_prompt(Generator *generator, Place *const *seats, int32_t members, Error *error) {
+static bool read_prompt(Generator *generator, Party party, const Place *first, Error *error) {
     Sampler *sampler = &generator->sampler;
-    const Place *first = seats[0];
     int32_t start = first->runs.prompt_start, shared = first->runs.prompt_length;
     Passage passage = {number_of(generator, first), start, reusable_tokens(generator, first), shared,
                        shared + 1};
     for (int32_t position = 0; position < shared; position++)
-        sampler->tokens[start + position] = token_at(generator, first->party, position);
-    for (int32_t i = 0; i < members; i++)
-        sampler->tokens[seats[i]->runs.own_start] = token_at(generator, first->party, shared);
+        sampler->tokens[start + position] = token_at(generator, party, position);
+    FOR_EACH_PLACE (place, generator)
+        if (holds_member(place, party))
+            sampler->tokens[place->runs.own_start] = token_at(generator, party, shared);
     if (!sampler_prefill(sampler, passage, error))
         return false;
-    if (!sampler->recurs || members == 1)
+    if (!sampler->recurs || party.members == 1)
         return true;
     if (!sampler_issue(sampler, SAMPLING_PREFILL, error))
         return false;
-    for (int32_t i = 0; i < members; i++)
-        sampler_add(sampler, number_of(generator, seats[i]), seats[i]->runs, 0);
+    FOR_EACH_PLACE (place, generator)
+        if (holds_member(place, party))
+            sampler_add(sampler, number_of(generator, place), place->runs, 0);
     return sampler_issue(sampler, SAMPLING_FORK, error);
 }
 
@@ -131,11 +142,11 @@ static bool seat_waiting(Generator *generator, Error *error) {
         return true;
     while (generator->waiting.count) {
         Party party = generator->waiting.items[generator->waiting.count - 1];
-        Place *seats[party.members];
-        if (party.members > generator->free_places || !take_places(generator, party, seats))
+        const Place *first = take_places(generator, party);
+        if (!first)
             break;
         generator->waiting.count--;
-        if (!read_prompt(generator, seats, party.members, error))
+        if (!read_prompt(generator, party, first, error))
             return false;
     }
     if (generator->free_places == sampler->places)
@@ -147,7 +158,7 @@ static bool seat_waiting(Generator *generator, Error *error) {
 // ---- Decoding
 
 static bool issue_tokens(Generator *generator, Error *error) {
-    FOR_EACH_PLACE(place, generator) {
+    FOR_EACH_PLACE (place, generator) {
         Party party = place->party;
         place->in_flight =
             party.members && !answer_of(generator, party)->ending && place->runs.own_length < place->most;
@@ -187,7 +198,7 @@ static bool read_token(Generator *generator, Place *place, Error *error) {
 
 // A place is kept until its last pass has ended, since that writes rows which the host would give to another.
 static bool collect_tokens(Generator *generator, Error *error) {
-    FOR_EACH_PLACE(place, generator) {
+    FOR_EACH_PLACE (place, generator) {
         if (!place->party.members)
             continue;
         const Answer *answer = answer_of(generator, place->party);
