@@ -49,7 +49,7 @@ REHEARSALS = {
     "70b-two-cards": Rehearsal("clusters/70b-two-cards", steps=1),
     "235b": Rehearsal("clusters/235b-small"),
     "235b-streamed": Rehearsal(
-        "clusters/235b-small", ("parallel={shard=8}", "execution.stream_weights=true")
+        "clusters/235b-small", ("parallel={shard=8,expert=1}", "execution.stream_weights=true")
     ),
     "128k": Rehearsal("long/128k", steps=1, least_tokens_per_s=3000),
     "million": Rehearsal("long/million", steps=1, least_tokens_per_s=0),
