@@ -13,6 +13,7 @@ static const double MASK_BYTES = 1.3;              // drawing one element's mask
 static const double WASTED_KEYS = 250;             // a query, in the tiles on the diagonal
 static const double SOFTMAX_COLUMNS = 55;          // a score's softmax takes as long as this much more head
 static const double FP8_SPEEDUP = 1.6;             // of a matmul with a scale a row, over bf16
+static const double SWEEP_LAUNCHES = 7; // to fill and drain a kernel with narrow matmuls, and add its sums
 static const double RATED_HEAD_SIZE = 128;
 static const double GROUPED_SHARE = 0.63;    // of a dense matmul's rate
 static const double IDLE_ROWS = 32;          // an expert's, in its tiles
@@ -72,6 +73,9 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
         work.flops /= FP8_SPEEDUP;
     double arithmetic_s = work.flops > 0 ? work.flops / speeds->flops_per_s[work.kind] : 0;
     double launch_s = LAUNCHES[work.kind] * speeds->launch_s - cost_hidden_seconds(instruction, speeds);
+    if (instruction->op == OP_gated_narrow || instruction->op == OP_gated_narrow_backward ||
+        instruction->op == OP_narrow_backward)
+        launch_s += SWEEP_LAUNCHES * speeds->launch_s;
     double serial_s = serial_launches(instruction->op, &args, conditions) * speeds->launch_s;
     return launch_s + fmax(fmax(arithmetic_s, serial_s), work.bytes / speeds->bytes_per_s);
 }

@@ -5,6 +5,8 @@ local policies = {}
 local INTERFERENCE = 0.03
 -- Launches cross the same link as uploads, and a layer's take this much longer while it is always busy.
 local BUSY_LINK_S = 3e-4
+-- Activations leave and return in pieces, each when the layer has reached it, so the link idles between them.
+local ACTIVATIONS_LINK_SHARE = 0.7
 -- An activation under this share of its layer's is always kept.
 local NEGLIGIBLE = 1 / 64
 -- A layer with experts saves values of so many sizes that its splits are compared on a grid this fine.
@@ -163,7 +165,8 @@ local function price(layer, split, streamed, terms)
   local absent_bytes = layer.weight_bytes - layer.weight_bytes / terms.shards
   local in_line_s = layer.hidden_s -- a layer with transfers does not dequantize ahead
   local stream_s = exposed_s(layer, split.recompute_s, 0, weight_bytes / link) + (streamed and in_line_s or 0)
-  local both_s = exposed_s(layer, split.recompute_s, moved_bytes * terms.fill / link, weight_bytes / link)
+  local moving_s = moved_bytes * terms.fill / (ACTIVATIONS_LINK_SHARE * link)
+  local both_s = exposed_s(layer, split.recompute_s, moving_s, weight_bytes / link)
     + (moved_bytes + weight_bytes > 0 and in_line_s or 0)
   -- A slice comes up from the host before it is gathered, so the two times add.
   local fetch_s = weight_bytes / link + absent_bytes / terms.shard_bytes_per_s
