@@ -19,7 +19,7 @@ template <class T> const char *multiply_as(const decode_linear_args &op, const L
         if (tokens <= 32)
             return tall ? in(OnHopper<32, 16, 2, 6, 80>()) : in(OnHopper<32, 8, 4, 5, 128>());
         if (tokens <= 64)
-            return tall ? in(OnHopper<64, 16, 2, 5, 128>()) : in(OnHopper<64, 8, 4, 4, 168>());
+            return tall ? in(OnHopper<64, 16, 2, 5, 128>()) : in(OnHopper<64, 8, 4, 3, 168>());
         return tall ? in(OnHopper<128, 16, 2, 3, 128>()) : in(OnHopper<128, 8, 2, 4, 168>());
     }
     if (launch.shared_bytes_limit < VOLTA_SHARED_BYTES)

@@ -51,6 +51,7 @@ struct Tiling {
     static constexpr int SHARED_BYTES = FEED_OFFSET + Feed::BYTES, SUM_STRIDE = Ring::ROWS + 4;
     // The registers that it leaves let a block start beside the kernel before it.
     static constexpr int BOUNDING_THREADS = (64 << 10) / REGISTERS / 128 * 128;
+    static_assert(SHARED_BYTES <= 227 << 10, "no card has that much shared memory");
     static_assert(Feed::AHEAD >= 1 && Ring::TOKENS * SUM_STRIDE * 4 <= FEED_OFFSET);
 };
 
