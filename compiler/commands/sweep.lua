@@ -75,7 +75,8 @@ end
 local function warn_if_unlike(trial, metric)
   for _, setting in ipairs(trial.varied) do
     local key = setting:match "^[^=]*"
-    if key:find "^loss%f[.\0]" and best.is_least(metric) and not metric:find "nll_loss$" then
+    local changes_loss = key:find "^loss%f[.\0]" and best.is_least(metric) and not metric:find "nll_loss$"
+    if changes_loss or key:find "^loss%.rewards" and metric:find "reward$" then
       local format = "warning: %s changes what %s measures; train.best can rank the runs by another metric"
       return system.notify(format:format(key, metric))
     end

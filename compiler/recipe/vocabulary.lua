@@ -116,9 +116,11 @@ local function includer(chain, included)
       error("include takes the path of a .lua file, found " .. tree.describe(argument_node(name)))
     end
     local path = tree.path({ file = chain[#chain] }, name)
-    refuse_cycle(chain, path)
-    included[name] = included[name]
-      or { text = problem.at((sandbox.caller() or outside_files).place, source.read, path), included = {} }
+    if not included[name] then
+      refuse_cycle(chain, path)
+      local text = problem.at((sandbox.caller() or outside_files).place, source.read, path)
+      included[name] = { text = text, included = {} }
+    end
     local value = vocabulary.run_file(path, included[name].text, chain, included[name].included)
     local node = sealed[value]
     if value == nil then

@@ -13,6 +13,8 @@
 // A path rather than a descriptor, since mpirun closes those. It leaves no file behind.
 static const char BOARD_VARIABLE[] = "QLC_BOARD";
 
+static bool is_rank;
+
 static Board *map_board(int descriptor, Error *error) {
     off_t bytes = descriptor < 0 ? -1 : lseek(descriptor, 0, SEEK_END);
     void *memory =
@@ -36,12 +38,14 @@ Board *board_create(int32_t first_rank, int32_t count, Error *error) {
 }
 
 bool board_exists(void) {
-    return getenv(BOARD_VARIABLE);
+    return is_rank || getenv(BOARD_VARIABLE);
 }
 
 Pulse *board_join(int32_t *rank, Error *error) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     int descriptor = open(variable_text(BOARD_VARIABLE), O_RDWR | O_CLOEXEC);
+    is_rank = true;
+    unsetenv(BOARD_VARIABLE); // the programs that a rank starts are no ranks
     Board *board = map_board(descriptor, error);
     if (descriptor >= 0)
         close(descriptor);

@@ -22,6 +22,7 @@ typedef struct {
 struct Tokens {
     char *path;
     int descriptor;
+    unsigned permissions;
     TokensTrailer trailer;
     Bytes index;
     const BlockEntry *blocks; // these five point into the index
@@ -171,6 +172,7 @@ static bool load(Tokens *tokens, Error *error) {
     struct stat status;
     if (tokens->descriptor < 0 || fstat(tokens->descriptor, &status) != 0)
         return FAIL(error, "%s: %s", tokens->path, strerror(errno));
+    tokens->permissions = status.st_mode & DEFFILEMODE;
     TokensHeader header;
     if (!read_header(tokens, &header, error) || !read_index(tokens, (uint64_t)status.st_size, error))
         return false;
@@ -212,6 +214,10 @@ void tokens_close(Tokens *tokens) {
 
 uint64_t tokens_hash(const Tokens *tokens) {
     return tokens->trailer.hash;
+}
+
+unsigned tokens_permissions(const Tokens *tokens) {
+    return tokens->permissions;
 }
 
 size_t tokens_count(const Tokens *tokens, Split split) {

@@ -25,6 +25,7 @@ typedef struct Tokens Tokens;
 Tokens *tokens_open(const char *path, Error *error);
 void tokens_close(Tokens *tokens); // takes NULL
 uint64_t tokens_hash(const Tokens *tokens);
+unsigned tokens_permissions(const Tokens *tokens); // which are those of its data
 size_t tokens_count(const Tokens *tokens, Split split);
 ExampleSize tokens_size(const Tokens *tokens, Split split, size_t index);
 // The example's arrays last until the next read.

@@ -1,8 +1,10 @@
 #include "runtime/store/history.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -152,11 +154,23 @@ static bool open_events(HistoryFile *events, const Job *job, int64_t done_steps,
     return flush(events, error);
 }
 
+// Samples spell out the prompts, so they are as private as the tokens.
+static bool create_samples(const Job *job, const char *file, Split split, Error *error) {
+    if (!job->settings.rewards || tokens_count(job->tokens, split) == 0)
+        return true;
+    Path path = in_output(job, "%s", file);
+    int descriptor =
+        open(path.text, O_WRONLY | O_CREAT | O_CLOEXEC, tokens_permissions(job->tokens) | S_IWUSR);
+    return (descriptor >= 0 && close(descriptor) == 0) || fail_on(&path, error);
+}
+
 bool history_open(History *history, const Job *job, int64_t done_steps, Error *error) {
     history->metrics.path = in_output(job, METRICS_FILE);
     return (holds_metrics(&history->metrics.path) || keep_lines(job, METRICS_FILE, error)) &&
            cut(&history->metrics.path, metrics_bytes_through, done_steps, error) &&
-           open_at_end(&history->metrics, error) && open_events(&history->events, job, done_steps, error);
+           open_at_end(&history->metrics, error) && open_events(&history->events, job, done_steps, error) &&
+           create_samples(job, SAMPLES_FILE, SPLIT_TRAIN, error) &&
+           create_samples(job, EVAL_SAMPLES_FILE, SPLIT_EVAL, error);
 }
 
 void history_close(History *history) {

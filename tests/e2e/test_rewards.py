@@ -22,6 +22,7 @@ COUNTING = r"""while read -r line; do echo >>asked; id=${line#*:}
 def project(tmp_path_factory):
     rows = [{**row, "filler": "x" * 40000} for row in make_prompts(9)]  # a step's lines overfill a pipe
     project = grpo_project(tmp_path_factory.mktemp("rewards"), rows, num_hidden_layers=1)
+    (project.folder / "rows.jsonl").chmod(0o600)
     project.compile(PROGRAM)
     return project
 
@@ -60,6 +61,7 @@ def test_replies_come_in_any_order_and_before_all_is_read(project, tmp_path):
     project.run("--reward", f"judge={command}", "--output", tmp_path / "out", "--stop-after", 1, status=75)
     samples = read_samples(tmp_path / "out")
     assert [each["rewards"] for each in samples] == [{"judge": id} for id in range(1, ANSWERS + 1)]
+    assert (tmp_path / "out/samples.jsonl").stat().st_mode & 0o777 == 0o600
     row = project.rows[0]
     first = json.loads((tmp_path / "lines").read_bytes().splitlines()[0])
     assert first == {"id": 1, "prompt": row["prompt"], "answer": samples[0]["answer"], "row": row}
