@@ -100,7 +100,7 @@ template <class Cap> struct Tempered {
     float temperature, inverse;
 
     DEVICE float operator()(float logit) const {
-        return cap(logit) * inverse;
+        return __fmul_rn(cap(logit), inverse); // never fused, so the largest less itself is 0
     }
 
     DEVICE float slope(float tempered) const {
