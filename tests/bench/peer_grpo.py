@@ -1,10 +1,13 @@
-"""A peer's GRPO steps, taken by TRL's own trainer. Libraries are imported late."""
+"""A peer's GRPO step, taken by TRL's own trainer. Libraries are imported late.
+
+One step is enough: it takes about a minute, and nothing is compiled.
+"""
 
 import random
 import tempfile
 
 from bench import peer_trainer
-from bench.cases import GRPO_GROUP, GRPO_NEW_TOKENS, GRPO_STEPS, PEER_ROWS
+from bench.cases import GRPO_GROUP, GRPO_NEW_TOKENS, PEER_ROWS
 
 
 def odd(completions, **_):
@@ -19,11 +22,11 @@ def make_trainer(model, folder, work, output):
     tokenizer, generator = transformers.AutoTokenizer.from_pretrained(folder), random.Random(0)
     words = peer_trainer.plain_words(model.config.vocab_size)
     count = work.length - GRPO_NEW_TOKENS - len(tokenizer("")["input_ids"])
-    rows = [{"prompt": "".join(generator.choices(words, k=count))} for _ in range(work.rows * GRPO_STEPS)]
+    rows = [{"prompt": "".join(generator.choices(words, k=count))} for _ in range(work.rows)]
     micro_batch = 2 * PEER_ROWS
     settings = GRPOConfig(
         **peer_trainer.settings(model, output),
-        max_steps=GRPO_STEPS,
+        max_steps=1,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=work.rows * GRPO_GROUP // micro_batch,
         num_generations=GRPO_GROUP,

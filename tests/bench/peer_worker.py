@@ -73,7 +73,9 @@ def load_transformers(folder, work, with_liger):
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=model)
-    else:  # the usual way, which also widens the unquantized weights to fp32
+    elif (
+        work.loss != "grpo"
+    ):  # the usual way; it widens the unquantized weights, and so a sampler's cache, to fp32
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     if work.recompute == "on":
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -23,14 +23,14 @@ PACKAGES = {
     OURS: ["commit"],
     "unsloth": ["unsloth", "unsloth-zoo", "xformers", "flash-attn", *COMMON_PACKAGES],
     "liger": ["liger-kernel", *COMMON_PACKAGES],
-    "plain": COMMON_PACKAGES,
+    "plain": ["trl", *COMMON_PACKAGES],
 }
 
 
 def tokens_per_s(result):
     case = CASES[result["case"]]
-    steps = zip(case.step_tokens, result["steps_s"], strict=True)
-    return 1 / statistics.median([seconds / tokens for tokens, seconds in steps][case.warmup_steps :])
+    paces = [seconds / case.step_tokens[step] for step, seconds in enumerate(result["steps_s"])]
+    return 1 / statistics.median(paces[case.warmup_steps :] or paces)
 
 
 def memory_cell(result):
