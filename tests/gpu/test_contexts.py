@@ -9,8 +9,18 @@ pytestmark = pytest.mark.skipif(
     not (HAS_GPU and (BUILD / "qlc-nccl.so").exists()), reason="needs a GPU, qlc-cuda.so and qlc-nccl.so"
 )
 
+# NCCL takes seconds to start, so these cover each size, neighbour, family and loss once or twice.
+CHOSEN = [
+    "llama, sft, context 4",
+    "llama, dpo, context 2 x shard 2",
+    "qwen3_moe, dpo, context 2 x data 2",
+    "router loss",
+    "shared prefixes of pairs",
+    "frugal",
+]
 
-@pytest.mark.parametrize("name", TRIALS)
+
+@pytest.mark.parametrize("name", CHOSEN)
 def test_a_context_matches_one_gpu(tmp_path, name):
     assert_matches_one_device(tmp_path, TRIALS[name], gpu=True)
 

@@ -37,7 +37,8 @@ __device__ int bucket_of(const Tile &tile) {
     return max(BUCKETS - 1 - rank, 0);
 }
 
-// A counting sort. The order inside a bucket varies between runs, but only decides which block takes a job.
+// A counting sort, whose order only decides which block takes a job. Inside a bucket a segment's longer walks
+// come first too, so that the blocks of a long example stay abreast, and find each other's rows in L2.
 __device__ void list_tiles(const Problem &problem, Side side) {
     __shared__ int sizes[BUCKETS], places[BUCKETS];
     const Operands &own = problem.sides[side];
@@ -54,9 +55,15 @@ __device__ void list_tiles(const Problem &problem, Side side) {
     if (threadIdx.x == BUCKETS - 1)
         *own.list = {before + sizes[threadIdx.x], 0};
     __syncthreads();
-    for (int slot = threadIdx.x; slot < own.slots; slot += THREADS)
-        if (Tile tile = tile_in_slot(problem, side, slot); tile.rows > 0)
-            own.list->tiles()[atomicAdd(&places[bucket_of(tile)], 1)] = tile;
+    for (int first = 0; first < own.slots; first += THREADS) {
+        int turn = first + threadIdx.x, slot = side == QUERIES ? own.slots - 1 - turn : turn;
+        Tile tile = turn < own.slots ? tile_in_slot(problem, side, slot) : Tile{};
+        for (int warp = 0; warp < THREADS / WARP; warp++) {
+            if (tile.rows > 0 && warp == threadIdx.x / WARP)
+                own.list->tiles()[atomicAdd(&places[bucket_of(tile)], 1)] = tile;
+            __syncthreads();
+        }
+    }
 }
 
 // This thread's share of the sum of out * dout over one head.
