@@ -154,7 +154,6 @@ function places.price(job, replicas, graph, choices)
   end
   local keys = wanted.longest_prompt + wanted.max_new_tokens / 2
   local load = with(choices.capacity, { keys_per_query = keys, idle_tokens = 0, fill = 1 })
-  load.layer_targets = load.targets
   local each = graph:price_sampling(load, job.device)
   local link_s = each.streamed_bytes / job.device.link_bytes_per_s
   local readings = prompts_of(job, replicas) * math.ceil(wanted.group / chosen.places)
