@@ -14,7 +14,7 @@
 
 #include "kernels/random.h"
 
-enum { FP8_SPLIT_COLUMNS = 4, FP8_SIGN = 0x80, FP8_NAN = 0x7F };
+enum { FP8_SPLIT_COLUMNS = 4, FP8_BLOCK = 256, FP8_SIGN = 0x80, FP8_NAN = 0x7F };
 
 typedef enum { FP8_LEFT, FP8_RIGHT } Fp8Factor;
 

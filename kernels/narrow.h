@@ -2,6 +2,7 @@
 #ifndef QLC_KERNELS_NARROW_H
 #define QLC_KERNELS_NARROW_H
 
+#include "kernels/fp8.h"
 #include "kernels/ops.h"
 
 enum {
@@ -57,29 +58,14 @@ static inline gated_args bare_gate_of(const gated_narrow_args *op) {
     return gate;
 }
 
-// Where `out` is absent but da needs it, it is made in scratch, at least this many rows at a time.
-enum { LEAST_SLAB_ROWS = 128 };
-
-static inline bool restores_in_scratch(const gated_narrow_backward_args *op) {
-    return op->da.columns && !op->out.columns;
-}
-
-static inline int64_t slab_row_bytes(const gated_narrow_backward_args *op) {
-    return op->dy.columns * dtype_bytes(op->dy.dtype);
-}
-
-// The gate's gradient for so many rows from `first` on.
-static inline gated_backward_args gate_gradient_of(const gated_narrow_backward_args *op, int64_t first,
-                                                   int64_t rows) {
-    Tensor x = some_rows(op->x, first, rows), dx = some_rows(op->dx, first, rows);
+static inline gated_backward_args bare_gradient_of(const gated_narrow_backward_args *op) {
     int64_t half = op->dy.columns;
-    Tensor slab = {op->scratch.data, x.rows, half, half, x.dtype};
-    gated_backward_args gate = {some_columns(x, 0, half),
-                                some_columns(x, half, half),
-                                some_rows(op->dy, first, rows),
-                                some_columns(dx, 0, half),
-                                some_columns(dx, half, half),
-                                restores_in_scratch(op) ? slab : some_rows(op->out, first, rows),
+    gated_backward_args gate = {some_columns(op->x, 0, half),
+                                some_columns(op->x, half, half),
+                                op->dy,
+                                some_columns(op->dx, 0, half),
+                                some_columns(op->dx, half, half),
+                                op->out,
                                 no_tensor(),
                                 no_tensor(),
                                 op->function};
@@ -90,6 +76,62 @@ static inline narrow_backward_args narrow_gradient_of(const gated_narrow_backwar
     narrow_backward_args narrow = {op->dx, op->b,       op->narrow, op->dnarrow,
                                    op->db, op->scratch, op->ends,   op->alpha};
     return narrow;
+}
+
+// A result that the matmuls need, and that is absent or is to be encoded, lies in scratch for a slab of rows
+// at a time.
+enum { LEAST_SLAB_ROWS = 128 };
+
+static inline int64_t gate_slab_row_bytes(const gated_narrow_args *op) {
+    return op->scales.columns ? op->gate.columns * dtype_bytes(op->gate.dtype) : 0;
+}
+
+static inline int64_t gradient_slab_row_bytes(const gated_narrow_backward_args *op) {
+    int64_t columns =
+        (op->scales.columns ? op->x.columns : 0) + (op->da.columns && !op->out.columns ? op->dy.columns : 0);
+    return columns * dtype_bytes(op->dy.dtype);
+}
+
+// Leaves half of the scratch to the matmuls, if it can.
+static inline int64_t slab_rows(int64_t rows, int64_t row_bytes, Tensor scratch) {
+    int64_t fitting = row_bytes ? scratch.columns / 2 / row_bytes : rows;
+    return fitting > LEAST_SLAB_ROWS ? fitting : (int64_t)LEAST_SLAB_ROWS;
+}
+
+static inline Tensor take_like(Tensor *scratch, Tensor model) {
+    Tensor taken = {scratch->data, model.rows, model.columns, model.columns, model.dtype};
+    int64_t bytes = (model.rows * model.columns * dtype_bytes(model.dtype) + 255) / 256 * 256;
+    *scratch = some_columns(*scratch, bytes, scratch->columns);
+    return taken;
+}
+
+// Both give the op on so many rows from `first` on, with all its results in floats.
+static inline gated_narrow_args gate_slab(gated_narrow_args op, int64_t first, int64_t rows) {
+    Tensor *by_rows[] = {&op.gate, &op.up, &op.out, &op.narrow};
+    for (size_t i = 0; i < sizeof by_rows / sizeof *by_rows; i++)
+        *by_rows[i] = some_rows(*by_rows[i], first, rows);
+    op.out = op.scales.columns ? take_like(&op.scratch, op.gate) : op.out;
+    return op;
+}
+
+static inline gated_narrow_backward_args gradient_slab(gated_narrow_backward_args op, int64_t first,
+                                                       int64_t rows) {
+    Tensor *by_rows[] = {&op.x, &op.dy, &op.dx, &op.out, &op.narrow, &op.dnarrow, &op.dnext};
+    for (size_t i = 0; i < sizeof by_rows / sizeof *by_rows; i++)
+        *by_rows[i] = some_rows(*by_rows[i], first, rows);
+    op.dx = op.scales.columns ? take_like(&op.scratch, op.x) : op.dx;
+    op.out = op.da.columns && !op.out.columns ? take_like(&op.scratch, op.dy) : op.out;
+    return op;
+}
+
+// Of a slab that begins at row `first` of codes and scales.
+static inline quantize_fp8_args encoding_block(Tensor slab, Tensor codes, Tensor scales, int64_t first,
+                                               int64_t block) {
+    quantize_fp8_args encoding = {
+        some_columns(slab, block * FP8_BLOCK, FP8_BLOCK),
+        some_columns(some_rows(codes, first, slab.rows), block * FP8_BLOCK, FP8_BLOCK),
+        some_columns(some_rows(scales, first, slab.rows), block, 1), 0, 0};
+    return encoding;
 }
 
 #endif

@@ -21,21 +21,24 @@ static ScratchNeed split_matmul(int64_t weight_rows) {
     return (ScratchNeed){0, counted_rows * 512 * 128 * (int64_t)sizeof(float)};
 }
 
+static ScratchNeed swept_gate(Tensor gate, int64_t slab_row_bytes) {
+    int64_t least = (gate.rows < LEAST_SLAB_ROWS ? gate.rows : LEAST_SLAB_ROWS) * slab_row_bytes;
+    int64_t useful = SWEPT_BYTES * (gate.rows + 16) * (gate.columns + 512);
+    useful = useful < MATMUL_WORKSPACE_BYTES ? useful : MATMUL_WORKSPACE_BYTES;
+    return (ScratchNeed){least, least > useful ? least : useful};
+}
+
 ScratchNeed op_scratch(Op op, const Arguments *args) {
     switch (op) {
     case OP_matmul:
     case OP_matmul_fp8:
     case OP_narrow_backward:
-    case OP_gated_narrow:
         return (ScratchNeed){0, MATMUL_WORKSPACE_BYTES};
-    case OP_gated_narrow_backward: {
-        const gated_narrow_backward_args *gate = &args->gated_narrow_backward;
-        int64_t rows = gate->dy.rows < LEAST_SLAB_ROWS ? gate->dy.rows : LEAST_SLAB_ROWS;
-        int64_t least = restores_in_scratch(gate) ? rows * slab_row_bytes(gate) : 0;
-        int64_t useful = SWEPT_BYTES * (gate->dy.rows + 16) * (gate->dy.columns + 512);
-        useful = useful < MATMUL_WORKSPACE_BYTES ? useful : MATMUL_WORKSPACE_BYTES;
-        return (ScratchNeed){least, least > useful ? least : useful};
-    }
+    case OP_gated_narrow:
+        return swept_gate(args->gated_narrow.gate, gate_slab_row_bytes(&args->gated_narrow));
+    case OP_gated_narrow_backward:
+        return swept_gate(args->gated_narrow_backward.dy,
+                          gradient_slab_row_bytes(&args->gated_narrow_backward));
     case OP_attention: {
         int64_t bytes = attention_list_bytes(args->attention.q.rows, args->attention.segments.rows);
         return (ScratchNeed){bytes, bytes};

@@ -66,6 +66,21 @@ void cpu_complete_fp8(const complete_fp8_args *args) {
     cpu_quantize_fp8(&(quantize_fp8_args){args->x, args->codes, args->scales, args->split, args->leading});
 }
 
+void cpu_merge_fp8(const merge_fp8_args *args) {
+#pragma omp parallel for schedule(static) if (worth_threads(&args->codes))
+    for (int64_t row = 0; row < args->x.rows; row++) {
+        const float *old = f32_row(&args->block_scales, row);
+        uint8_t *codes = element_at(&args->codes, row, 0);
+        float scale =
+            span_max(old, args->block_scales.columns, fp8_scale(row_largest(&args->x, false, row, 0)));
+        float normalizer = fp8_normalizer(*f32_row(&args->scales, row) = scale);
+        for (int64_t i = 0; i < args->x.columns; i++, codes += FP8_SPLIT_COLUMNS)
+            fp8_split(element_of(&args->x, false, row, i) * normalizer, FP8_LEFT, codes);
+        for (int64_t i = 0; i < args->block_scales.columns * FP8_BLOCK; i++)
+            codes[i] = fp8_encode(fp8_decode(codes[i]) * (old[i / FP8_BLOCK] * normalizer));
+    }
+}
+
 void cpu_split_fp8(const split_fp8_args *args) {
     int64_t columns = args->codes.columns / FP8_SPLIT_COLUMNS;
     for (int64_t row = 0; row < args->scales.rows * args->scales.columns; row++) {

@@ -12,21 +12,35 @@ void cpu_narrow_backward(const narrow_backward_args *args) {
         multiply(narrow_backward_matmul(args, index));
 }
 
+static void encode_blocks(Tensor slab, Tensor codes, Tensor scales, int64_t first) {
+    for (int64_t block = 0; block < scales.columns; block++) {
+        quantize_fp8_args encoding = encoding_block(slab, codes, scales, first, block);
+        cpu_quantize_fp8(&encoding);
+    }
+}
+
 void cpu_gated_narrow(const gated_narrow_args *args) {
-    gated_args gate = bare_gate_of(args);
-    cpu_gated(&gate);
-    multiply(projecting(args->out, args->a, args->narrow, no_tensor(), args->alpha));
+    int64_t rows = slab_rows(args->gate.rows, gate_slab_row_bytes(args), args->scratch);
+    for (int64_t first = 0; first < args->gate.rows; first += rows) {
+        gated_narrow_args slab = gate_slab(*args, first, rows);
+        gated_args gate = bare_gate_of(&slab);
+        cpu_gated(&gate);
+        multiply(projecting(slab.out, slab.a, slab.narrow, no_tensor(), slab.alpha));
+        encode_blocks(slab.out, args->out, args->scales, first);
+    }
 }
 
 void cpu_gated_narrow_backward(const gated_narrow_backward_args *args) {
-    int64_t rows = restores_in_scratch(args) ? LEAST_SLAB_ROWS : args->dy.rows;
+    int64_t rows = slab_rows(args->dy.rows, gradient_slab_row_bytes(args), args->scratch);
     for (int64_t first = 0; first < args->dy.rows; first += rows) {
-        gated_backward_args gate = gate_gradient_of(args, first, rows);
+        gated_narrow_backward_args slab = gradient_slab(*args, first, rows);
+        gated_backward_args gate = bare_gradient_of(&slab);
+        narrow_backward_args narrow = narrow_gradient_of(&slab);
         cpu_gated_backward(&gate);
-        if (args->da.columns)
-            multiply(accumulating(some_rows(args->dnext, first, rows), gate.out, args->da, no_tensor()));
+        if (slab.da.columns)
+            multiply(accumulating(slab.dnext, slab.out, slab.da, no_tensor()));
+        if (slab.b.columns)
+            cpu_narrow_backward(&narrow);
+        encode_blocks(slab.dx, args->dx, args->scales, first);
     }
-    narrow_backward_args narrow = narrow_gradient_of(args);
-    if (args->b.columns)
-        cpu_narrow_backward(&narrow);
 }

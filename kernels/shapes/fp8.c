@@ -30,6 +30,16 @@ const char *check_complete_fp8(const complete_fp8_args *args) {
         &(quantize_fp8_args){args->x, args->codes, args->scales, args->split, args->leading});
 }
 
+const char *check_merge_fp8(const merge_fp8_args *args) {
+    Tensor x = args->x, blocks = args->block_scales;
+    REQUIRE(x.dtype == DTYPE_BF16, "x must be bf16");
+    REQUIRE(blocks.dtype == DTYPE_F32 && blocks.rows == x.rows && is(args->scales, DTYPE_F32, x.rows, 1),
+            "block_scales must be f32 [rows, blocks], and scales f32 [rows, 1]");
+    REQUIRE(is(args->codes, DTYPE_U8, x.rows, FP8_SPLIT_COLUMNS * x.columns + FP8_BLOCK * blocks.columns),
+            "codes must be u8, with four columns for each of x's and then the blocks");
+    return NULL;
+}
+
 static const char *listed_by_rows(Tensor x, int64_t transpose, Tensor list) {
     REQUIRE(is_flag(transpose), "transpose must be 0 or 1");
     REQUIRE(x.dtype == DTYPE_BF16, "x must be bf16");

@@ -20,7 +20,20 @@ const char *check_narrow_backward(const narrow_backward_args *args) {
     return NULL;
 }
 
-const char *check_gated_narrow(const gated_narrow_args *args) {
+// Gives `result` the float type that it is encoded from, if it is.
+static bool decode_blocks(Tensor *result, Tensor scales) {
+    if (!present(scales))
+        return true;
+    bool fits = scales.dtype == DTYPE_F32 && is(*result, DTYPE_U8, scales.rows, FP8_BLOCK * scales.columns);
+    result->dtype = DTYPE_BF16;
+    return fits;
+}
+
+static const char BLOCKS_RULE[] = "with scales, the result must be u8, with 256 columns for each of theirs";
+
+const char *check_gated_narrow(const gated_narrow_args *given) {
+    gated_narrow_args floats = *given, *args = &floats;
+    REQUIRE(decode_blocks(&args->out, args->scales), BLOCKS_RULE);
     gated_args gate = bare_gate_of(args);
     matmul_args matmul = projecting(args->out, args->a, args->narrow, no_tensor(), args->alpha);
     REQUIRE(args->narrow.dtype == args->out.dtype, "narrow must have out's type");
@@ -28,7 +41,9 @@ const char *check_gated_narrow(const gated_narrow_args *args) {
     return broken ? broken : check_matmul(&matmul);
 }
 
-const char *check_gated_narrow_backward(const gated_narrow_backward_args *args) {
+const char *check_gated_narrow_backward(const gated_narrow_backward_args *given) {
+    gated_narrow_backward_args floats = *given, *args = &floats;
+    REQUIRE(decode_blocks(&args->dx, args->scales) && args->scales.columns % 2 == 0, BLOCKS_RULE);
     Tensor dy = args->dy;
     REQUIRE(args->function >= 0 && args->function < ACTIVATION_COUNT, "function must be a known activation");
     REQUIRE(is_float(dy) && is(args->x, dy.dtype, dy.rows, 2 * dy.columns) && alike(args->dx, args->x) &&

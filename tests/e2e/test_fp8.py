@@ -21,6 +21,14 @@ def test_biases_dropout_and_partial_adapters(tmp_path, family):
     check_gradient_is_near_fp32s(Project(tmp_path, adapter=adapter, family=family), CPU)
 
 
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_gates_of_whole_blocks_encode_their_own_results(tmp_path, recompute):
+    project = Project(tmp_path, **MODEL | {"intermediate_size": 512})
+    gradient = first_step(project, FP8, f"execution.recompute={recompute}", "execution.mlp_rows=64")[1]
+    assert distance(gradient, first_step(project, "precision=fp32", name="exact")[1]) < fp8_runs.FP8_DISTANCE
+    assert "merge_fp8" in qlc("dump", tmp_path / "plan.bin").stdout.partition("block backward")[2]
+
+
 def test_a_recomputed_gate_gives_the_same_codes(tmp_path):
     """Gemma's last norm makes the backward pass run the whole MLP again."""
     project = Project(tmp_path, family="gemma2", num_hidden_layers=2)

@@ -56,7 +56,53 @@ template <int HELD_PACKS> __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) 
     }
 }
 
+// A block takes a row. What already has the row's scale is not even read.
+__global__ void __launch_bounds__(BLOCK_THREADS)
+    merge_kernel(View<bf16> x, View<float> block_scales, View<uint8_t> split, View<uint8_t> plain,
+                 View<float> scales) {
+    constexpr int HELD = 4, VECTOR = sizeof(uint4);
+    int row = blockIdx.x, columns = (int)plain.columns;
+    float scale = 0;
+    for (int i = threadIdx.x; i < block_scales.columns; i += BLOCK_THREADS)
+        scale = fmaxf(scale, block_scales.at(row, i));
+    for (int i = threadIdx.x; i < x.columns; i += BLOCK_THREADS)
+        scale = fmaxf(scale, fp8_scale(fabsf((float)x.at(row, i))));
+    scale = block_reduce(scale, Maximum(), 0.0f);
+    float normalizer = fp8_normalizer(scale);
+    if (threadIdx.x == 0)
+        scales.at(row) = scale;
+    for (int i = threadIdx.x; i < x.columns; i += BLOCK_THREADS)
+        fp8_split((float)x.at(row, i) * normalizer, FP8_LEFT, &split.at(row, i * FP8_SPLIT_COLUMNS));
+    uint8_t *codes = &plain.at(row);
+    auto factor_at = [&](int column) {
+        return column < columns ? block_scales.at(row, column / FP8_BLOCK) * normalizer : 1;
+    };
+    for (int column = threadIdx.x; !plain.aligned && column < columns; column += BLOCK_THREADS)
+        codes[column] = (uint8_t)fp8_scaled_word(codes[column], factor_at(column));
+    for (int first = threadIdx.x * VECTOR; plain.aligned && first < columns;
+         first += HELD * BLOCK_THREADS * VECTOR) {
+        float factors[HELD];
+        uint4 held[HELD];
+        auto vector = [&](int i) { return (uint4 *)(codes + first) + i * BLOCK_THREADS; };
+        UNROLLED for (int i = 0; i < HELD; i++) factors[i] = factor_at(first + i * BLOCK_THREADS * VECTOR);
+        UNROLLED for (int i = 0; i < HELD; i++) held[i] = factors[i] != 1 ? *vector(i) : uint4{};
+        UNROLLED for (int i = 0; i < HELD; i++) {
+            auto scaled = [&](uint32_t word) { return fp8_scaled_word(word, factors[i]); };
+            if (factors[i] != 1)
+                *vector(i) = {scaled(held[i].x), scaled(held[i].y), scaled(held[i].z), scaled(held[i].w)};
+        }
+    }
+}
+
 } // namespace
+
+const char *cuda_merge_fp8(const merge_fp8_args &op, const Launch &launch) {
+    Codes codes(quantize_fp8_args{op.x, op.codes, op.scales, op.x.columns, true});
+    if (op.x.rows > 0)
+        merge_kernel<<<op.x.rows, BLOCK_THREADS, 0, launch.stream>>>(
+            view<bf16>(op.x), view<float>(op.block_scales), codes.split, codes.plain, view<float>(op.scales));
+    return nullptr;
+}
 
 const char *cuda_quantize_fp8(const quantize_fp8_args &op, const Launch &launch) {
     if (op.x.rows == 0)

@@ -28,6 +28,22 @@ DEVICE uint2 fp8_pack(const Pack<bf16> &pack, float normalizer) {
     return {fp8_word(0, value), fp8_word(4, value)};
 }
 
+// Four codes, each times a power of two that is at most 1.
+DEVICE uint32_t fp8_scaled_word(uint32_t word, float factor) {
+    float values[4];
+#if __CUDA_ARCH__ >= 890
+    UNROLLED for (int i = 0; i < 4; i += 2) {
+        uint32_t halves;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((uint16_t)(word >> 8 * i)));
+        Pack<f16> pair = {{halves}};
+        values[i] = pair[0], values[i + 1] = pair[1];
+    }
+#else
+    UNROLLED for (int i = 0; i < 4; i++) values[i] = fp8_decode((uint8_t)(word >> 8 * i));
+#endif
+    return fp8_word(0, [&](int i) { return values[i] * factor; });
+}
+
 // Encodes the pack at `column`, or what lies of it before the column `end`.
 DEVICE void store_fp8(const View<uint8_t> &codes, int64_t row, int64_t column, int64_t end,
                       const Pack<bf16> &pack, float normalizer) {

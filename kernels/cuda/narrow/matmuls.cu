@@ -5,14 +5,14 @@ namespace {
 
 template <class T> struct Stored {
     using Element = T;
+    using Shape = SweepShape<8, 32, 512>;
     static constexpr int INPUTS = 1, RESULTS = 1;
     static constexpr bool COMPUTES = false;
-    Halves inputs[INPUTS];
+    ByteRows inputs[INPUTS];
 };
 
 template <class T>
 const char *sweep_stored(const narrow_backward_args &op, const Launch &launch, bool &done) {
-    using Shape = SweepShape<8, 32, 512>;
     int64_t rank = op.b.columns;
     if (rank > MAX_SHARED_RANK)
         return nullptr;
@@ -25,9 +25,9 @@ const char *sweep_stored(const narrow_backward_args &op, const Launch &launch, b
         matmuls.by_rows[s] = {slice(op.b), slice(op.dnarrow)};
         matmuls.by_columns[s] = {slice(op.narrow), slice(op.db), true};
     }
-    return (rank > SLICE_RANKS
-                ? try_sweep<Shape, 2, 2, Stored<T>>
-                : try_sweep<Shape, 1, 1, Stored<T>>)({halves_of(op.dy)}, matmuls, op.scratch, launch, done);
+    return (rank > SLICE_RANKS ? try_sweep<2, 2, Stored<T>> : try_sweep<1, 1, Stored<T>>)({byte_rows(op.dy)},
+                                                                                          matmuls, op.scratch,
+                                                                                          launch, done);
 }
 
 } // namespace

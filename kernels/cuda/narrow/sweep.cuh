@@ -22,22 +22,22 @@ template <int WARPS_, int ROWS_, int WIDTH_> struct SweepShape {
     static constexpr int THREADS = WARPS * WARP, STRIP = WIDTH / WARPS;
 };
 
-// A matrix of 16-bit floats. A gate leaves few instructions to spare, and these addresses take three.
-struct Halves {
+// A matrix. A gate leaves few instructions to spare, and these addresses take three.
+struct ByteRows {
     char *data;
     uint32_t row_bytes;
 
-    DEVICE char *at(uint32_t row, uint32_t column) const {
-        return data + ((uint64_t)row * row_bytes + 2 * column);
+    template <class T = char> DEVICE T *at(uint32_t row, uint32_t byte) const {
+        return (T *)(data + ((uint64_t)row * row_bytes + byte));
     }
 };
 
-inline Halves halves_of(const Tensor &t) {
-    return {t.columns ? (char *)t.data : nullptr, 2 * (uint32_t)t.stride};
+inline ByteRows byte_rows(const Tensor &t) {
+    return {t.columns ? (char *)t.data : nullptr, (uint32_t)(t.stride * dtype_bytes(t.dtype))};
 }
 
 // Of a factor or a narrow matrix. Absent ranks read as zeros.
-struct Slice : Halves {
+struct Slice : ByteRows {
     int ranks;
 };
 
@@ -70,7 +70,7 @@ DEVICE void load_factor(Square<SquareUse::RIGHT> (&squares)[COUNT], Slice factor
         int half = i % 2, rank = fragment_row(half), column = i / 2 * 32 + quad_member() * PACK;
         Pack<f16> pack = {};
         if (rank < factor.ranks && column < columns)
-            pack = *(const Pack<f16> *)factor.at(rank, left + column);
+            pack = *factor.at<Pack<f16>>(rank, 2 * (left + column));
         transpose_in_quad(pack.words);
         UNROLLED for (int w = 0; w < 4; w++) squares[i - half + w / 2].words[2 * half + w % 2] =
             pack.words[w];
@@ -84,7 +84,7 @@ DEVICE void load_tall_factor(Square<SquareUse::RIGHT> (&squares)[COUNT], Slice f
     UNROLLED for (int i = 0; i < 4 * COUNT; i++) {
         int column = i / 4 * 16 + fragment_row(i % 2), rank = i % 4 / 2 * 8 + lane_column();
         bool present = rank < factor.ranks && column < columns;
-        squares[i / 4].words[i % 4] = present ? *(const uint32_t *)factor.at(left + column, rank) : 0;
+        squares[i / 4].words[i % 4] = present ? *factor.at<uint32_t>(left + column, 2 * rank) : 0;
     }
     UNROLLED for (int i = 0; i < 4 * COUNT; i++) {
         asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(squares[i / 4].words[i % 4]));
@@ -106,9 +106,9 @@ DEVICE float4 vector_of(const float (&sums)[4]) {
     return {sums[0], sums[1], sums[2], sums[3]};
 }
 
-// A Source has INPUTS matrices, `inputs`. If it COMPUTES, compute(packs, row, column, inside) replaces their
-// packs with those of its RESULTS, and slice s multiplies result s unless there is only one. Factors are tall
-// where there are matmuls of both kinds.
+// A Source has a Shape and INPUTS matrices, `inputs`. If it COMPUTES, compute(packs, row, column, inside)
+// replaces their packs with those of its RESULTS, and slice s multiplies result s unless there is only one.
+// Factors are tall where there are matmuls of both kinds.
 template <class Shape, class Source, int ROW_SLICES, int COLUMN_SLICES>
 DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLICES> &sweep) {
     using T = typename Source::Element;
@@ -138,7 +138,7 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
                 int row = own_row + down;
                 UNROLLED for (int i = 0; i < Source::INPUTS; i++) {
                     start_copy(stage + i * Tile::BYTES + Tile::offset(row, own_column),
-                               source.inputs[i].at(top + row, left + own_column),
+                               source.inputs[i].at(top + row, 2 * (left + own_column)),
                                has_column && top + row < sweep.end_row);
                 }
             }
@@ -146,7 +146,7 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
             if (slice < COLUMN_SLICES) {
                 const Slice &narrow = sweep.narrows[slice];
                 start_copy(stage + Memory::narrow_offset(slice, row, rank),
-                           narrow.at(top + row, part * sweep.rank + rank),
+                           narrow.at(top + row, 2 * (part * sweep.rank + rank)),
                            rank < narrow.ranks && top + row < sweep.end_row);
             }
         }
@@ -279,7 +279,7 @@ inline bool can_sweep(const NarrowMatmuls &matmuls, const Launch &launch) {
 
 // Nothing is launched, and `done` stays false, if it does not suit the operands, the card or the scratch.
 // Rows whose sums would not fit the scratch together take several launches.
-template <class Shape, int ROW_SLICES, int COLUMN_SLICES, class Source>
+template <int ROW_SLICES, int COLUMN_SLICES, class Source, class Shape = typename Source::Shape>
 const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const Tensor &scratch,
                       const Launch &launch, bool &done) {
     using Memory = SweepMemory<Shape, Source, ROW_SLICES, COLUMN_SLICES>;
@@ -309,7 +309,7 @@ const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const 
     done = true;
 
     auto slice_of = [&](const Tensor &t, int64_t ranks) {
-        return t.columns ? Slice{halves_of(t), (int)ranks} : Slice{halves_of(matmuls.wide), 0};
+        return t.columns ? Slice{byte_rows(t), (int)ranks} : Slice{byte_rows(matmuls.wide), 0};
     };
     for (int s = 0; s < ROW_SLICES; s++)
         sweep.factors[s] = slice_of(matmuls.by_rows[s].factor, matmuls.by_rows[s].result.columns);

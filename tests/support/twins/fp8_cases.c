@@ -18,6 +18,7 @@ static const Shape ACTIVATIONS[] = {{0, 16, 0, false},    {1, 1, 1, false},     
                                     {3, 28704, 32, true}, {2, 40016, 16, true}};
 static const Shape GATES[] = {
     {0, 8, 0, false}, {3, 7, 0, false}, {9, 264, 0, false}, {3, 14336, 0, true}, {2, 60008, 0, true}};
+static const Shape BLOCKS[] = {{0, 1, 8, false}, {3, 2, 3, false}, {9, 5, 16, false}, {3, 300, 264, true}};
 static const Shape WEIGHTS[] = {{1, 1, 0, false},   {3, 7, 0, false},    {16, 32, 0, false},
                                 {40, 48, 0, false}, {144, 288, 0, true}, {1040, 2080, 0, true}};
 static const Shape MATMULS[] = {{0, 16, 16, false},   {1, 16, 32, false},     {3, 7, 5, false},
@@ -72,6 +73,11 @@ static void make_codes(const Tensor *t) {
         }
 }
 
+// Both above and below those of the split columns, and far enough apart to make subnormals.
+static float block_scale(float value, int64_t row, int64_t column) {
+    return fp8_scale(ldexpf(fabsf(value) + 0.1f, (int)(row % 3 * 2 - column % 5 * 3)));
+}
+
 static float grow_odd_rows(float value, int64_t row, int64_t column) {
     (void)column;
     return row % 2 ? 20 * value : value;
@@ -95,6 +101,10 @@ static void prepare(const Case *source, const Arguments *placed) {
         break;
     case OP_complete_fp8:
         begin_quantizing(placed->complete_fp8);
+        break;
+    case OP_merge_fp8:
+        make_codes(&placed->merge_fp8.codes);
+        change_floats(&placed->merge_fp8.block_scales, block_scale);
         break;
     case OP_split_fp8:
         change_floats(&placed->split_fp8.largest, magnitude);
@@ -146,6 +156,10 @@ static Arguments arguments_of(Op op, Shape shape, int option) {
         codes.columns += (FP8_SPLIT_COLUMNS - 1) * shape.depth;
         return (Arguments){
             .quantize_fp8 = {out, shaped(DTYPE_U8, codes.rows, codes.columns), by_row, shape.depth, option}};
+    case OP_merge_fp8:
+        codes = shaped(DTYPE_U8, shape.rows, FP8_SPLIT_COLUMNS * shape.depth + FP8_BLOCK * shape.columns);
+        return (Arguments){.merge_fp8 = {shaped(DTYPE_BF16, shape.rows, shape.depth),
+                                         shaped(DTYPE_F32, shape.rows, shape.columns), codes, by_row}};
     case OP_raise_largest:
         return (Arguments){.raise_largest = {x, floats(shape.rows), transpose}};
     case OP_split_fp8:
@@ -177,6 +191,7 @@ void cases_add_fp8(Cases *cases, Op op) {
         [OP_gated_backward] = FAMILY(GATES, 2),
         [OP_complete_fp8] = FAMILY(ACTIVATIONS, 2),
         [OP_quantize_fp8] = FAMILY(ACTIVATIONS, 2),
+        [OP_merge_fp8] = FAMILY(BLOCKS, 1),
         [OP_raise_largest] = FAMILY(WEIGHTS, 2),
         [OP_split_fp8] = FAMILY(WEIGHTS, 3),
         [OP_encode_fp8] = FAMILY(WEIGHTS, 2),

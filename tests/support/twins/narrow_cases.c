@@ -19,13 +19,13 @@ static const Shape MATMULS[] = {{0, 8, 1, {16}, false},
                                 {1500, 24, 2, {1024, 2088}, true},
                                 {290, 32, 3, {512, 640, 1168}, true},
                                 {400, 64, 1, {2056}, true},
-                                {1100, 16, 1, {8200}, true}};
+                                {2100, 16, 1, {4104}, true}};
 
 // The first end is the gate's width.
-static const Shape GATES[] = {{0, 8, 2, {8, 16}, false},        {3, 3, 2, {7, 14}, false},
-                              {37, 16, 2, {40, 80}, false},     {150, 8, 2, {24, 48}, false},
-                              {300, 16, 2, {1096, 2192}, true}, {700, 8, 2, {6152, 12304}, true},
-                              {70, 24, 2, {264, 528}, true}};
+static const Shape GATES[] = {
+    {0, 8, 2, {8, 16}, false},        {3, 3, 2, {7, 14}, false},        {37, 16, 2, {40, 80}, false},
+    {150, 8, 2, {24, 48}, false},     {5, 8, 2, {256, 512}, false},     {333, 16, 2, {1280, 2560}, true},
+    {300, 16, 2, {1096, 2192}, true}, {700, 8, 2, {6152, 12304}, true}, {70, 24, 2, {264, 528}, true}};
 
 static Numbers *ends_of(const Shape *shape, bool whole) {
     static Numbers kept[COUNT_OF(MATMULS) + COUNT_OF(GATES)][2];
@@ -46,8 +46,8 @@ static Case case_of(Op op, const Shape *shape, Dtype type, int option) {
     if (op == OP_narrow_backward) {
         built.args.narrow_backward = (narrow_backward_args){wide, b, narrow, narrow, db, absent, ends, 2};
     } else if (op == OP_gated_narrow) {
-        built.args.gated_narrow =
-            (gated_narrow_args){half, half, shaped(type, rank, half.columns), half, one, absent, option, 2};
+        built.args.gated_narrow = (gated_narrow_args){
+            half, half, shaped(type, rank, half.columns), half, one, .function = option, .alpha = 2};
     } else { // with all of its matmuls, with one B for both halves, with only B's, or with only A's
         *gradient = (gated_narrow_backward_args){wide, half, wide, option % 3 ? half : absent,
                                                  .function = option % 3};
@@ -59,6 +59,17 @@ static Case case_of(Op op, const Shape *shape, Dtype type, int option) {
             gradient->dnext = one, gradient->da = shaped(DTYPE_F32, rank, half.columns);
     }
     return built;
+}
+
+static void add_in_fp8(Cases *cases, Op op, Case added) {
+    Tensor *result = &added.args.operands[op_operand_named(op, op == OP_gated_narrow ? "out" : "dx")];
+    if (result->dtype != DTYPE_BF16 || result->columns % FP8_BLOCK)
+        return;
+    result->dtype = DTYPE_U8;
+    added.args.operands[op_operand_named(op, "scales")] =
+        shaped(DTYPE_F32, result->rows, result->columns / FP8_BLOCK);
+    cases_add(cases, added);
+    cases_add_varied(cases, added);
 }
 
 void cases_add_narrow(Cases *cases, Op op) {
@@ -73,6 +84,8 @@ void cases_add_narrow(Cases *cases, Op op) {
                 Case built = case_of(op, shape, type, option);
                 built.placement = shape->gpu_only && type == DTYPE_F16 ? PADDED : PACKED;
                 built.in_place = built.placement == PADDED;
+                if (gates)
+                    add_in_fp8(cases, op, built);
                 cases_add(cases, built);
                 if (!shape->gpu_only)
                     cases_add_varied(cases, built);

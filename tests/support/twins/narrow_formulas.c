@@ -1,4 +1,5 @@
 // The ops that hold an adapter's narrow matmuls. Those read a gate's results as they are rounded.
+#include "kernels/fp8.h"
 #include "runtime/base/memory.h"
 #include "tests/support/twins/formulas.h"
 
@@ -12,7 +13,17 @@ static Matrix half_of(Matrix x, int side) {
 
 static void round_all(Matrix matrix) {
     for (int64_t i = 0; i < elements(matrix); i++)
-        matrix.values[i] = rounded(matrix.dtype, matrix.values[i]);
+        matrix.values[i] = rounded(matrix.dtype == DTYPE_U8 ? DTYPE_BF16 : matrix.dtype, matrix.values[i]);
+}
+
+// Replaces the floats with their codes, if there are scales.
+static void encode_blocks(Matrix result, Matrix scales) {
+    Matrix blocks = {allocate(elements(result) + 1, sizeof(double)), elements(scales), FP8_BLOCK, DTYPE_BF16},
+           codes = blocks;
+    memcpy(blocks.values, result.values, elements(result) * sizeof(double));
+    codes.values = result.values;
+    formula_quantize_fp8(&(quantize_fp8_values){blocks, codes, scales, 0, 0});
+    free(blocks.values);
 }
 
 void formula_narrow_backward(const narrow_backward_values *v) {
@@ -33,6 +44,7 @@ void formula_gated_narrow(const gated_narrow_values *v) {
     round_all(v->out);
     formula_apply(OP_matmul,
                   &(Values){.matmul = {v->out, v->a, .out = v->narrow, .transpose_b = 1, .alpha = v->alpha}});
+    encode_blocks(v->out, v->scales);
 }
 
 void formula_gated_narrow_backward(const gated_narrow_backward_values *v) {
@@ -51,5 +63,6 @@ void formula_gated_narrow_backward(const gated_narrow_backward_values *v) {
     if (v->b.columns)
         formula_narrow_backward(&(narrow_backward_values){v->dx, v->b, v->narrow, v->dnarrow, v->db,
                                                           .ends = v->ends, .alpha = v->alpha});
+    encode_blocks(v->dx, v->scales);
     free(gate.values), free(up.values), free(dgate.values), free(dup.values), free(spare.values);
 }

@@ -134,6 +134,20 @@ FORMULA(complete_fp8) {
     formula_quantize_fp8(&(quantize_fp8_values){v->x, v->codes, v->scales, v->split, v->leading});
 }
 
+FORMULA(merge_fp8) {
+    double *scales = v->scales.values;
+    EACH_CELL (row, column, v->x)
+        scales[row] = fmax(scales[row], e4m3_scale(fabs(AT(v->x, row, column))));
+    EACH_CELL (row, block, v->block_scales)
+        scales[row] = fmax(scales[row], AT(v->block_scales, row, block));
+    EACH_CELL (row, column, v->x)
+        split_into(&AT(v->codes, row, 4 * column), AT(v->x, row, column) / scales[row], 1);
+    EACH_CELL (row, block, v->block_scales)
+        for (double *first = &AT(v->codes, row, 4 * v->x.columns + 256 * block), *code = first;
+             code < first + 256; code++)
+            *code = e4m3_code(e4m3_value(*code) * AT(v->block_scales, row, block) / scales[row]);
+}
+
 FORMULA(raise_largest) {
     EACH_CELL (row, column, v->x) {
         double *largest = &v->largest.values[v->transpose ? column : row];

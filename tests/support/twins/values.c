@@ -149,7 +149,7 @@ static Tolerance tolerance_of(Op op, const Values *values) {
     case OP_gated_narrow:
     case OP_gated_narrow_backward: // a gate's result may round the other way, which moves the sums that it is
                                    // in
-        return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 1};
+        return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 1, .moved_codes = 1e-3};
     case OP_matmul:
     case OP_narrow_backward:
     case OP_grouped_matmul:
@@ -201,8 +201,10 @@ static Yardstick yardstick_of(Op op, const Values *values, int operand) {
     Matrix output = values->operands[operand];
     if (op == OP_delta_rule)
         return (Yardstick){values->delta_rule.out.dtype, output.columns};
-    if (op == OP_gated_narrow_backward)
-        return (Yardstick){values->gated_narrow_backward.dx.dtype, output.columns};
+    if (op == OP_gated_narrow_backward && output.dtype == DTYPE_F32) {
+        Dtype gate = values->gated_narrow_backward.dx.dtype;
+        return (Yardstick){gate == DTYPE_U8 ? DTYPE_BF16 : gate, output.columns};
+    }
     bool by_heads = op == OP_delta_rule_backward && operand == op_operand_named(op, "dqkv");
     return (Yardstick){output.dtype, by_heads ? values->delta_rule_backward.key_size : output.columns};
 }
