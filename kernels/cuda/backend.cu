@@ -17,6 +17,7 @@ struct Event {
 struct Device {
     Launch launch; // all but its stream
     cudaStream_t streams[STREAM_COUNT];
+    bool decoding[STREAM_COUNT];
     void *memory[SPACE_COUNT];
     Pinned pinned;
     Event *events;
@@ -136,6 +137,9 @@ static const char *launch_op(Device *device, Stream stream, Op op, const Argumen
         return failure_message(OPS[op].name, "a GPU needs more scratch");
     Launch launch = device->launch;
     launch.stream = device->streams[stream];
+    launch.follows_decoding = device->decoding[stream];
+    device->decoding[stream] =
+        (op == OP_decode_linear || op == OP_decode_attention) && args->operands[0].rows > 0;
     switch (op) {
 #define OP(name, ...)                                                                                        \
     case OP_##name:                                                                                          \

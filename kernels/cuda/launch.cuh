@@ -32,6 +32,8 @@ struct Launch {
     int processors;
     int shared_bytes_limit; // for one block, once cudaFuncSetAttribute has allowed it
     MatmulLibrary *matmul;
+    bool follows_decoding; // the stream's last op was decode_linear or decode_attention, which write no
+                           // weights
 };
 
 // So that a Hopper can test what other cards run.

@@ -84,7 +84,7 @@ template <class T, int WIDTH> class Block {
         int member = threadIdx.x % ROWS, warps = blockDim.x / WARP;
         bool fresh = op.k.columns > 0;
         await_earlier();
-        admit_next();
+        admit_next(); // no sooner, which Launch::follows_decoding relies on
         Runs runs = is_member(member) ? op.runs_of(first_sequence + member) : Runs{};
         RunList list(runs, fresh);
         unsigned active = __ballot_sync(ALL_LANES, runs.own_length > 0);

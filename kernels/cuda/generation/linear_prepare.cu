@@ -23,7 +23,7 @@ template <class T> struct Preparation {
     int rows, columns, ranks, slice_columns;
     Curve<T> curve;
     float alpha, eps;
-    bool plus_one;
+    bool plus_one, weights_ready;
 };
 
 // The norm's factor for each row.
@@ -81,6 +81,9 @@ template <class T, Input INPUT>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     prepare_kernel(const __grid_constant__ Preparation<T> op) {
     require_tensor_cores<T>();
+    // `multiply` reads the weights and b as soon as it starts, so whatever wrote them must have ended.
+    if (op.weights_ready)
+        admit_next();
     int first = blockIdx.y * op.slice_columns + threadIdx.x / WARP * WORD_COLUMNS + quad_member() * PACK;
     int end = min((int)(blockIdx.y + 1) * op.slice_columns, op.columns),
         top = blockIdx.x * TOKENS + quad_index();
@@ -96,7 +99,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
             prefetch(op.other + column);
     }
     await_earlier();
-    admit_next(); // no sooner, so that `multiply` can read the weights at once
+    admit_next();
     Fragment<RANKS> sums = {};
     ROLLED for (int column = first; column < end; column += WARPS * WORD_COLUMNS) {
         Pack<T> y[2], others[2] = {}, a[RANKS / 8];
@@ -157,7 +160,8 @@ template <class T> const char *prepare_as(const decode_linear_args &op, const La
                               Curve<T>(op.function),
                               (float)op.alpha,
                               (float)op.eps,
-                              op.plus_one != 0};
+                              op.plus_one != 0,
+                              launch.follows_decoding};
     dim3 grid(divide_up(x.rows, TOKENS), slices_of(op, launch), divide_up(std::max(problem.ranks, 1), RANKS));
     if (op.up.columns)
         return launch_overlapping<prepare_kernel<T, Input::GATE>>(launch, grid, THREADS, 0, problem);

@@ -87,12 +87,12 @@ template <class T, class Tiles> class Tile {
     DEVICE void run() {
         float level = four_bit_level(part.weights.levels, lane() % NF4_LEVELS);
         feed.begin();
-        decode_scales(0);
         load_b(0);
+        decode_scales(0);
         fill_table(level);
         __syncthreads();
         await_earlier();
-        admit_next();
+        admit_next(); // no sooner, which Launch::follows_decoding relies on
         feed.resume();
         ROLLED for (int rank = 0; rank < op.rank; rank += PANEL_COLUMNS) {
             if (rank > 0)
