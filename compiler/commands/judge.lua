@@ -90,7 +90,7 @@ local function serve(options, path, scorers)
   for index, reward in ipairs(settings.rewards) do
     names[index] = reward.name
     scorers[index] = reward.score and rewards.of_function(reward)
-      or rewards.of_program(reward.name, commands[reward.name], tonumber(options.timeout), text_of)
+      or rewards.of_program(reward.name, commands[reward.name], options.timeout_s, text_of)
   end
   send { ready = true }
   for line in io.stdin:lines() do
@@ -119,7 +119,8 @@ return {
     { name = "--timeout", value = "SECONDS", help = "that a program may take over one reply" },
   },
   run = function(options, path)
-    if not (options.output and tonumber(options.timeout or "")) then
+    options.timeout_s = tonumber(options.timeout or "")
+    if not (options.output and options.timeout_s) then
       error(problem.new("qlc judge is for qlrun to call", problem.USAGE))
     end
     local scorers = {}

@@ -37,16 +37,6 @@ function Builder:detach(x)
   return self:emit("curve", { x = x, ["function"] = CURVES.half_square, derivative = 1 }, x)
 end
 
----The slope of log_sigmoid at x is sigmoid(-x), and sigmoid(x) / sigmoid(-x) is e^x.
----@param logprob Value f32
----@return Value probability through which no gradient passes
-function Builder:probability(logprob)
-  local function slope(x)
-    return self:emit("curve", { x = x, ["function"] = CURVES.log_sigmoid, derivative = 1 }, x)
-  end
-  return self:div(slope(self:scale(logprob, -1)), slope(logprob))
-end
-
 ---@param x Value a number for each example, or for each target of a loss that samples
 ---@return Value reference what it was before step 1, without dropout
 function Builder:reference(x)
@@ -180,7 +170,7 @@ function Builder:step_mean(x)
   return self:emit("scale_columns", { x = self:constant(1, x), factors = mean }, x)
 end
 
----@param field LossField
+---@param field { name: string, dtype: string, count: string, columns: integer }
 ---@return Value values the examples' own
 function Builder:field(field)
   return self.graph:feed("field." .. field.name, field.dtype, field.count, field.columns)

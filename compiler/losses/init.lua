@@ -28,6 +28,7 @@ local losses = {}
 ---@field group integer to each prompt
 ---@field max_new_tokens integer
 ---@field temperature number
+---@field share? number the chance that an example is answered anew, and not trained as stored; 1 unless given
 
 ---@class JudgedAnswer
 ---@field ids integer[]

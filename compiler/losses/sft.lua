@@ -13,7 +13,7 @@ end
 ---@param settings { variant: "nll"|"dft"|nil }
 local function build(g, inputs, settings)
   local logprobs, traits = g:logprobs(inputs.hidden, inputs.head)
-  local terms = settings.variant == "dft" and g:mul(logprobs, g:probability(logprobs)) or logprobs
+  local terms = settings.variant == "dft" and g:mul(logprobs, g:curve("exp", g:detach(logprobs))) or logprobs
   g:output("loss", g:scale(mean(g, terms), -1))
   g:output("mean_token_accuracy", mean(g, traits.hit))
   if settings.variant == "dft" then -- its own loss also falls as a model gets worse

@@ -68,8 +68,8 @@ function File:recall(step, answers, names)
   local holds_all = true
   self.stream:seek("set", self.offset)
   for _, answer in ipairs(answers) do
-    answer.rewards = samples.rewards_in(self.stream:read "L", step, answer, names)
-    holds_all = holds_all and answer.rewards ~= nil
+    local held = samples.rewards_in(self.stream:read "L", step, answer, names)
+    answer.rewards, holds_all = held or answer.rewards, holds_all and held ~= nil
   end
   self.offset = holds_all and self.stream:seek() or self.offset
   return holds_all
