@@ -202,7 +202,8 @@ json_object *price_step(const Graph *graph, const Conditions *conditions) {
     json_object_object_add(prices, "output", output);
     add_to(prices, "gradient_buckets", GRADIENT_BUCKETS);
     FOR_EACH (instruction, program->instructions)
-        if (instruction->block != BLOCK_LOAD && instruction->block != BLOCK_EVALUATE)
+        if (instruction->block != BLOCK_LOAD && instruction->block != BLOCK_EVALUATE &&
+            !block_samples(instruction->block))
             price_time(&pricer, instruction, prices);
     FOR_EACH (value, graph->restored)
         pricer.totals[regions_writer(graph, value->again)].restored_token_bytes +=
