@@ -1,6 +1,8 @@
 -- PEFT's adapters of experts, which wrap the module that holds the stacks. The first stack's wrapper lies
 -- inside the second's, as its base_layer, and a lone one has the module's own path.
 local problem = require "host.problem"
+local system = require "native.system"
+local values = require "recipe.values"
 
 local fused = {}
 
@@ -70,6 +72,26 @@ function fused.refuse_dora(lora, model, place)
         .. 'leave them out, as targets = { "self_attn.*" } does'
       problem.raise(place, format, target.module)
     end
+  end
+end
+
+---The usual list of a dense MLP's names takes all of a shared expert, but only one of the two stacks.
+---@param selectors string|string[]
+---@param lora Lora
+---@param model Model
+---@param place string
+function fused.warn_of_half(selectors, lora, model, place)
+  local function names(module)
+    return type(selectors) == "table" and values.is_listed(module, selectors --[[@as string[] ]])
+  end
+  local stacks = {}
+  for module in pairs(fused.paths(lora.targets, model.linears)) do
+    stacks[module:match "[^.]*$"] = true
+  end
+  local means_all = names "down_proj" and (names "gate_proj" or names "up_proj")
+  if means_all and stacks.down_proj and not stacks.gate_up_proj then
+    system.notify(place .. ": warning: 'down_proj' takes the routed experts' too, but not their gate and up; "
+      .. "add 'gate_up_proj' for those, or give down_proj's path to leave the experts alone")
   end
 end
 

@@ -50,6 +50,7 @@ local function new_lora(entry)
   for index, module in ipairs(selectors.select_linears(settings.targets, linears, where "targets")) do
     lora.targets[index] = { module = module, rank = settings.rank, alpha = settings.alpha }
   end
+  fused.warn_of_half(settings.targets, lora, entry.model, where "targets")
   local ids = replacements.token_ids(settings.train_tokens or {}, entry.tables, where "train_tokens")
   replacements.add_rows(lora, ids, entry.tables)
   return lora

@@ -18,7 +18,15 @@ static int print(lua_State *lua) {
 
 // notify(message): a line on standard error.
 static int notify_user(lua_State *lua) {
-    error_print("qlc", luaL_checkstring(lua, 1));
+    const char *message = luaL_checkstring(lua, 1);
+    if (strstr(message, "warning: ")) { // once, though advice opens a job again for each change that it tries
+        luaL_getsubtable(lua, LUA_REGISTRYINDEX, "warnings");
+        if (lua_getfield(lua, -1, message) != LUA_TNIL)
+            return 0;
+        lua_pushboolean(lua, true);
+        lua_setfield(lua, -3, message);
+    }
+    error_print("qlc", message);
     return 0;
 }
 

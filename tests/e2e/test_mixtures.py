@@ -113,6 +113,15 @@ def test_all_linear_takes_experts_but_no_router(tmp_path):
     assert (trained('{ "mlp.*" }'), trained('{ "mlp.gate" }')) == (experts, routers)
 
 
+def test_a_dense_mlps_names_warn_that_they_take_half_of_each_expert(tmp_path):
+    project = Project(tmp_path, family="qwen3_5_moe")
+    for rest, count in (('"down_proj"', 1), ('"down_proj", "gate_up_proj"', 0), ('"shared_expert.*"', 0)):
+        adapters = f'adapters={{ lora {{ targets = {{ "gate_proj", "up_proj", {rest} }} }} }}'
+        cramped = ['hardware=cpu { memory = "1MiB" }'] * count  # so that advice opens the job again
+        result = project.compile(adapters, *cramped, status=3 * count)
+        assert result.stderr.count("add 'gate_up_proj'") == count
+
+
 def test_explain_says_that_dropout_skips_the_experts(tmp_path):
     Project(tmp_path, family="mixtral")
     for targets in ("mlp.*", "self_attn.*"):
