@@ -15,7 +15,7 @@ from support.gguf_files import read_gguf
 from support.programs import DEMO_MODEL, SAMPLES
 from support.quantized_model import convert_to_fp8, convert_to_mxfp4
 from support.serving import START, evaluate, export, generate
-from support.tiny_families import FAMILIES, MIXTURES
+from support.tiny_families import FAMILIES, MIXTURES, ROUTERS
 from support.tiny_model import Project, write_rows
 from support.tiny_tokenizer import BOS, write_tokenizer
 from transformers import AutoTokenizer
@@ -139,6 +139,25 @@ def test_an_adapter_beside_its_base_is_the_merged_model(tmp_path, name):
         export(project, "adapter.gguf", *START),
     )
     np.testing.assert_allclose(llama_logits(base, text, "--lora", adapter)[1], merged, atol=5e-3)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_trained_router_reaches_llama_cpp_as_an_adapter_and_in_a_stack(tmp_path, name):
+    project, text = Project(tmp_path, **MODELS[name]), TEXT[: WITHIN_WINDOW.get(name)]
+    router = f'lora {{ targets = {{ "{ROUTERS.get(name, "gate")}" }} }}'
+    job = ["train.steps=3", "train.optimizer.lr=0.03"]
+    alone = [*job, f"adapters={{ {router} }}", "quant=none", "output=out/plan"]
+    project.train(*alone)
+    _, merged = llama_logits(whole(project, "fp32", settings=alone), text)
+    base = export(project, "base.gguf", "--format", "merged", "--dtype", "fp32", "--base", settings=alone)
+    adapter = export(project, "adapter.gguf", settings=alone)
+    assert np.abs(llama_logits(base, text)[1] - merged).max() > 5e-2
+    np.testing.assert_allclose(llama_logits(base, text, "--lora", adapter)[1], merged, atol=5e-3)
+
+    below = 'lora { name = "below", from = "start", trainable = false }'
+    stack = [*job, f"adapters={{ {below}, {router} }}", "output=out/stack"]
+    project.train(*stack, name="stack")
+    assert_logits_agree(project, text, settings=stack)
 
 
 @pytest.mark.parametrize("flags", [START, ("--base",)], ids=["computed", "stored"])

@@ -11,7 +11,7 @@ from support.pairs import make_pairs
 from support.quantized_model import convert_to_mxfp4
 from support.reference import UNQUANTIZED, Reference, Training, show_and_assert_match
 from support.serving import START, evaluate, export, generate
-from support.tiny_families import MIXTURES, layer_paths, stack_shapes
+from support.tiny_families import MIXTURES, ROUTERS, layer_paths, stack_shapes
 from support.tiny_model import (
     Project,
     assert_gradients_match,
@@ -75,7 +75,6 @@ NEW = {
     "the README's": "lora { dropout = 0.05 }",
     "routers and one stack": 'lora { targets = { "%s", "layers[0].*.gate_up_proj" }, rank = 3 }',
 }
-ROUTERS = {"gemma4 moe": "router.proj", "gpt_oss": "router", "granitemoe": "router"}
 
 
 @pytest.mark.filterwarnings("error:.*missing adapter keys")

@@ -12,7 +12,7 @@ from support.pairs import assert_metrics_match
 from support.reference import UNQUANTIZED, Training, show_and_assert_match
 from support.scores import CLASSIFY, HEADS, NAMES, head_project, make_classes, make_margins, scoring_project
 from support.serving import export, generate
-from support.tiny_families import FAMILIES
+from support.tiny_families import FAMILIES, MIXTURES
 from support.tiny_model import Project, write_rows
 from support.tiny_tokenizer import write_tokenizer
 from support.trainers import EVAL_EVERY, TrainerRun
@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 from trl import RewardConfig, RewardTrainer
 
 TRAINING = Training(quant=UNQUANTIZED)
+CLASSIFIERS = [name for name, config in (FAMILIES | MIXTURES).items() if config["model_type"] in CLASSES]
 EVALUATED = ("data.eval=held_out.jsonl", f"train.eval_every={EVAL_EVERY}")
 
 
@@ -99,7 +100,7 @@ def scores_of(model, tokenizer, rows):
         return model.eval()(input_ids=batch.input_ids, attention_mask=batch.attention_mask).logits.numpy()
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name]["model_type"] in CLASSES])
+@pytest.mark.parametrize("family", CLASSIFIERS)
 def test_a_saved_classifier_gives_the_same_scores_in_transformers(tmp_path, monkeypatch, family):
     """Through the code in the adapter's card, and merged. The tokenizer has no pad token of its own."""
     rows = [row | {"text": row["text"][:12]} for row in make_classes(6)]  # short of where RoPE may change

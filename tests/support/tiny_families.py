@@ -139,6 +139,7 @@ MIXTURES = {
     )
     | {"attention_bias": True, "rope_scaling": _YARN | {"truncate": False}},
 }
+ROUTERS = {"gemma4 moe": "router.proj", "gpt_oss": "router", "granitemoe": "router"}  # others have "gate"
 DROPOUTS = {
     "phi": {"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attention_dropout": 0.1},
     "phi3": {"resid_pdrop": 0.1, "attention_dropout": 0.1},
