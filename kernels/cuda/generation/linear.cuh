@@ -1,4 +1,4 @@
-// decode_linear on tensor cores, in three kernels: `prepare` makes y and narrow, `multiply` streams the
+// decode_linear on tensor cores: `prepare` makes y and narrow, `multiply` streams the
 // weights past them, and `finish` adds up the splits of y's columns, if there are several.
 //
 // A lane reads a word of codes, which is 8 of each 32 columns, where the tensor cores would give it every

@@ -1,4 +1,4 @@
-// The second and third kernels of decode_linear. A block takes a tile of rows of one part, a tile of tokens
+// decode_linear's `multiply` and `finish`. A block takes a tile of rows of one part, a tile of tokens
 // and one split of the columns, which pass through a ring of stages in shared memory.
 //
 // A byte of codes becomes two levels by one load from a table in which each lane has its own bank, and then
@@ -209,7 +209,8 @@ template <class T, class Tiles> class Tile {
     // Gives the stage's slot.
     DEVICE int add_stage(int stage, int earlier_slot) {
         int slot = feed.acquire(stage);
-#pragma unroll 1 // with more than two panels in a row, ptxas waits for each matmul
+        // with more than two panels in a row, ptxas waits for each matmul
+        ROLLED
         for (int block = 0; block < BLOCKS; block += 2) {
             int in_window = stage % WINDOW_STAGES * BLOCKS + block;
             Codes first = read_codes(slot, block, in_window),
