@@ -43,6 +43,8 @@
 ---@field restored_token_bytes? number that the backward pass writes again, and that could be saved too
 ---@field hidden_s number that dequantizing ahead saves; already taken off forward_s and backward_s
 ---@field restore_s? number
+---@field dequantize_s? number that keeping its weights dequantized spares
+---@field dequantized_bytes? number and adds
 ---@field has_experts? true
 ---@field teaches? true it is a teacher's, which sampling never reads
 ---@field mixed_token_bytes number that its experts sum, in both passes; as many go to them

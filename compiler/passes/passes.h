@@ -90,6 +90,7 @@ typedef struct {
     int64_t most_staged_bytes;     // of a matmul's weights, above which it runs in halves
     Indices recomputed, offloaded; // buffers of the derived graph; the backward pass finds the others kept
     Indices keeping_inputs;        // layers that save what restore_inputs would write again
+    Indices keeping_weights;       // layers whose weights are dequantized once, on loading
     Indices streamed;              // layers whose weights stay on the host
     Indices sharded;               // layers whose weights are divided between
     int64_t shards;                // this many ranks, a subgroup of
@@ -147,7 +148,7 @@ PassFunction divide_tokens, divide_experts, partition, add_reductions, add_excha
 // memory/
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
     decode_ahead, place;
-PassFunction halve_weights, schedule, compact;
+PassFunction keep_weights, halve_weights, schedule, compact;
 
 // Whether the loss wants the reference of sampled targets, which no routine before step 1 could meet.
 static inline bool reference_runs_each_step(const Graph *graph) {
@@ -165,6 +166,9 @@ View *slope_of(Instruction *instruction);
 
 // Whether it could run on some of the rows alone, or has none that follow a count.
 bool works_by_rows(const Instruction *instruction);
+
+// Whether it makes part of one matmul's weights from what loading left, and so could be done then.
+bool dequantizes_for_matmul(const Graph *graph, const Instruction *instruction);
 
 // Emits it, unless the instruction emitted last can be extended to do its work too.
 void emit_coalesced(Graph *graph, Instruction instruction);

@@ -291,7 +291,8 @@ local function choice_rows(summary)
     { "MLP", chunked(choices.mlp_rows) },
     {
       "dequantizing", choices.decode_ahead and "ahead" or "in line",
-      choices.decode_ahead and has_transfers and "except in layers that offload or stream" or nil,
+      choices.dequantized_layers and "but only once " .. in_layers(choices.dequantized_layers)
+        or choices.decode_ahead and has_transfers and "except in layers that offload or stream" or nil,
     },
     { "fusion", choices.fuse and "on" or "off" },
   }

@@ -76,7 +76,7 @@ function digests.of(job, layout, stages, step_s)
     end
     costs[choice] = cost
   end
-  local mlp_rows, decode_ahead = shape.mlp_rows, false
+  local mlp_rows, decode_ahead, dequantized = shape.mlp_rows, false, {}
   for number, stage in ipairs(stages) do
     tally_stage(stage, layout.shard, count)
     local own = {}
@@ -85,6 +85,8 @@ function digests.of(job, layout, stages, step_s)
     end
     spans[number] = named_ranges(own, job.model.teacher)
     mlp_rows = math.min(mlp_rows, stage.choices.mlp_rows)
+    local kept = stage.choices.keeping_weights
+    table.move(kept, 1, #kept, #dequantized + 1, dequantized)
     decode_ahead = decode_ahead or stage.choices.decode_ahead
   end
   for _, cost in pairs(costs) do
@@ -105,6 +107,7 @@ function digests.of(job, layout, stages, step_s)
     host_embeddings = stages[1].choices.host_embeddings, host_optimizer = layers.host_optimizer[1] and true,
     recomputed_layers = named_ranges(layers.recompute, job.model.teacher),
     offloaded_layers = named_ranges(layers.offload, job.model.teacher),
+    dequantized_layers = dequantized[1] and named_ranges(dequantized, job.model.teacher),
     streamed_layers = named_ranges(layers.stream_weights, job.model.teacher),
   }
   return { choices = choices, costs = costs, stage_layers = spans }

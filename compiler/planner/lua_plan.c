@@ -144,6 +144,7 @@ static Choices read_choices(json_object *settings) {
         .recomputed = read_indices(settings, "recomputed"),
         .offloaded = read_indices(settings, "offloaded"),
         .keeping_inputs = read_indices(settings, "keeping_inputs"),
+        .keeping_weights = read_indices(settings, "keeping_weights"),
         .streamed = read_indices(settings, "streamed"),
         .sharded = read_indices(settings, "sharded"),
         .shards = json_integer(settings, "shards", 1),
@@ -199,7 +200,7 @@ static int derive(lua_State *lua) {
 
 static void free_choices(Choices *choices) {
     FREE_ALL(choices->recomputed.items, choices->offloaded.items, choices->keeping_inputs.items,
-             choices->streamed.items, choices->sharded.items);
+             choices->keeping_weights.items, choices->streamed.items, choices->sharded.items);
 }
 
 // graph:lower(choices, [mode]): a lowered copy, and the dumps.

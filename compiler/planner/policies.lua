@@ -18,6 +18,7 @@ local CELLS = 24
 ---@field split Split
 ---@field streamed boolean
 ---@field keeps_inputs? boolean
+---@field keeps_weights? boolean dequantized
 ---@field offloaded_bytes number at capacity
 ---@field resident_bytes number activations and weights
 ---@field host_bytes number
@@ -30,6 +31,7 @@ local CELLS = 24
 ---@class Terms
 ---@field pins table the recipe's `execution`
 ---@field uses_host boolean whether the host is worth using without a pin
+---@field may_keep_weights boolean dequantized, without a pin
 ---@field host_bytes number the most that one layer may put there
 ---@field link_bytes_per_s number
 ---@field capacity_tokens integer
@@ -200,6 +202,21 @@ local function keeping_inputs(layer, fastest, terms)
   }, { __index = fastest })
 end
 
+---@param layer LayerPrices
+---@param policy Policy
+---@param terms Terms
+---@return Policy? same but with its weights dequantized once, on loading, if they stay on the device
+local function keeping_weights(layer, policy, terms)
+  if not layer.dequantize_s or policy.streamed or terms.shards > 1 then
+    return nil
+  end
+  return setmetatable({
+    keeps_weights = true,
+    resident_bytes = policy.resident_bytes + layer.dequantized_bytes,
+    seconds = policy.seconds - layer.dequantize_s,
+  }, { __index = policy })
+end
+
 ---@param candidates Policy[]
 ---@param score fun(policy: Policy): number?, number? the first decides and the second breaks ties; nil is no
 ---@return Policy?
@@ -233,7 +250,8 @@ function policies.all(layer, terms)
   local all, pin = { least_host_bytes = math.huge }, policies.streaming_pin(layer, terms.pins)
   for _, split in ipairs(splits_of(layer, terms)) do
     for _, streamed in ipairs(allowed(pin, terms.uses_host)) do
-      all[#all + 1] = price(layer, split, streamed, terms)
+      local policy = price(layer, split, streamed, terms)
+      all[#all + 1] = terms.pins.keep_dequantized and keeping_weights(layer, policy, terms) or policy
       all.least_host_bytes = math.min(all.least_host_bytes, all[#all].host_bytes)
     end
   end
@@ -263,7 +281,10 @@ function policies.best(all, layer, terms)
   local current = lowest(candidates, function(policy)
     return policy.seconds, policy.resident_bytes
   end)
-  local frontier = { keeping_inputs(layer, current --[[@as Policy]], terms) }
+  local fastest = current --[[@as Policy]]
+  local roomy = terms.may_keep_weights and keeping_weights(layer, fastest, terms) or nil
+  local frontier = { keeping_inputs(layer, roomy or fastest, terms) }
+  frontier[#frontier + 1] = roomy
   while current do
     local last = current
     frontier[#frontier + 1] = last

@@ -6,6 +6,7 @@
 
 typedef struct {
     double forward_s, backward_s, hidden_s, restored_token_bytes, mixed_token_bytes;
+    double dequantize_s, dequantized_bytes; // that keeping the weights dequantized spares, and adds
 } Totals;
 
 typedef struct {
@@ -119,6 +120,10 @@ static json_object *price_layer(Pricer *pricer, int32_t index) {
     add_to(layer, "backward_s", totals->backward_s);
     add_to(layer, "hidden_s", totals->hidden_s);
     add_to(layer, "mixed_token_bytes", totals->mixed_token_bytes);
+    if (totals->dequantized_bytes > 0) {
+        add_to(layer, "dequantize_s", totals->dequantize_s);
+        add_to(layer, "dequantized_bytes", totals->dequantized_bytes);
+    }
     if (totals->restored_token_bytes > 0) {
         add_to(layer, "restored_token_bytes", totals->restored_token_bytes);
         add_to(layer, "restore_s",
@@ -158,6 +163,15 @@ static Program usual_program(const Program *program) {
     return usual;
 }
 
+static void price_dequantizing(const Graph *graph, const Instruction *instruction, double seconds,
+                               Totals *totals) {
+    totals->dequantize_s += seconds;
+    FOR_EACH_OPERAND (view, role, instruction)
+        if (instruction->block == BLOCK_FORWARD)
+            totals->dequantized_bytes +=
+                (role->written ? 1 : -1) * (double)view->rows * row_bytes(graph, *view);
+}
+
 static void price_time(Pricer *pricer, const Instruction *instruction, json_object *prices) {
     const Program *program = &pricer->graph->program;
     Instruction roomy = *instruction; // the graph may have been derived for a smaller capacity
@@ -181,6 +195,8 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
         *(forward ? &totals->forward_s : &totals->backward_s) += seconds;
         if (instruction->op == OP_combine)
             totals->mixed_token_bytes += row_bytes(pricer->graph, instruction->combine.out);
+        if (dequantizes_for_matmul(pricer->graph, instruction))
+            price_dequantizing(pricer->graph, instruction, seconds, totals);
         totals->hidden_s += cost_hidden_seconds(instruction, &pricer->conditions->speeds);
     } else {
         add_to(prices, kind == REGION_HEAD && instruction->operands[0].count ? "head_s" : "other_s", seconds);

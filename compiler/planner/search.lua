@@ -34,6 +34,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field offloaded integer[] buffers
 ---@field most_staged_bytes? integer
 ---@field keeping_inputs integer[] layers
+---@field keeping_weights integer[] layers
 ---@field streamed integer[] layers
 ---@field sharded? integer[] layers
 ---@field shards? integer
@@ -202,11 +203,15 @@ end
 local function choices_at(state, levels, level)
   local job, layout = state.job, state.stage.layout
   local shape, fixed = levels.shape, FIXED[job.device.backend]
+  local dequantized = {}
   local buffers, streamed, keeping, all = { keep = {}, offload = {}, recompute = {} }, {}, {}, {}
   for number, policy in ipairs(memory_levels.policies_at(levels, level)) do
     all[number] = levels.first_layer + number - 1
     if policy.streamed then
       table.insert(streamed, all[number])
+    end
+    if policy.keeps_weights then
+      table.insert(dequantized, all[number])
     end
     if policy.keeps_inputs then
       table.insert(keeping, all[number])
@@ -220,7 +225,7 @@ local function choices_at(state, levels, level)
     capacity = shape.capacity, head_rows = shape.head_rows, mlp_rows = shape.mlp_rows,
     most_staged_bytes = shape.most_staged_bytes,
     recomputed = buffers.recompute, offloaded = buffers.offload,
-    streamed = streamed, keeping_inputs = keeping,
+    streamed = streamed, keeping_inputs = keeping, keeping_weights = dequantized,
     sharded = layout.shard > 1 and all or nil, shards = layout.shard > 1 and layout.shard or nil,
     shards_group = layouts.groups(layout).shards,
     host_embeddings = levels[level].host_embeddings, fuse = job.recipe.settings.execution.fuse,

@@ -88,10 +88,9 @@ static const char *start(Device *device, int index) {
     TRY(usage_measure(device->usage));
     TRY(describe_code(info, index, device->launch));
     // Dequantizing takes what room the others leave, so that their short kernels do not queue behind it.
-    int urgent = getenv("QLC_EQUAL_STREAMS") ? 0 : -1;
     for (int stream = 0; stream < STREAM_COUNT; stream++)
         CUDA_TRY(cudaStreamCreateWithPriority(&device->streams[stream], cudaStreamNonBlocking,
-                                              stream == STREAM_DEQUANTIZE ? 0 : urgent));
+                                              stream == STREAM_DEQUANTIZE ? 0 : -1));
     return matmul_open(&device->launch.matmul);
 }
 

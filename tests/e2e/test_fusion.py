@@ -47,3 +47,15 @@ def test_the_last_layer_leaves_out_rows_that_predict_nothing(tmp_path, trained, 
     gates = instructions(project, "gated_narrow")
     assert {"targets" in line for line in gates if "layers.1." in line} == {skips}
     assert {"targets" in line for line in gates if "layers.0." in line} == {False}
+
+
+@pytest.mark.parametrize(
+    "settings", [(), ("execution.recompute=all", "execution.mlp_rows=32"), ("data.holdout=2",)], ids=str
+)
+def test_weights_that_are_kept_dequantized_give_the_same_bits(tmp_path, settings):
+    project = Project(tmp_path, num_hidden_layers=2)
+    expected = project.train("train.steps=2", *settings, name="packed")
+    result = project.train("train.steps=2", "execution.keep_dequantized=true", *settings)
+    assert result.adapter_file.read_bytes() == expected.adapter_file.read_bytes()
+    after_loading = qlc("dump", tmp_path / "plan.bin").stdout.partition("block forward")[2]
+    assert "= matmul" in after_loading and "dequantize_nf4" not in after_loading

@@ -23,7 +23,7 @@ BENCH = ROOT / "recipes/bench"
 def pins(tokens, head_rows=2048, mlp_rows=None, saving=()):
     """Every choice of the planner, so that a change to its prices changes nothing here."""
     choices = {name: name in saving for name in ("offload", "stream_weights", "host_embeddings")}
-    choices["host_optimizer"] = False
+    choices["host_optimizer"] = choices["keep_dequantized"] = False
     choices |= {"recompute": "all" if "recompute" in saving else "none", "decode_ahead": True}
     choices |= {"micro_batch_tokens": tokens, "head_rows": head_rows, "mlp_rows": mlp_rows or tokens}
     return tuple(f"execution.{name}={json.dumps(value)}" for name, value in choices.items())
