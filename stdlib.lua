@@ -185,6 +185,9 @@ constructors.recipe = {
           kind = "boolean",
           about = "whether the layers' weights are dequantized once, on loading, at a cost in memory",
         },
+        halve_weights = {
+          kind = "boolean", about = "whether the largest matmuls dequantize half of their weights at a time",
+        },
         head_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most logit rows at once" },
         mlp_rows = { kind = "integer", min = 1, max = MAX_TOKENS, about = "the most rows in an MLP at once" },
         places = { kind = "integer", min = 1, max = 1024, about = "the most answers sampled at once" },

@@ -21,8 +21,8 @@ local CHUNKINGS = {
   cuda = { { head = 2048 }, { head = 512 }, { head = 1024, mlp = 4096 }, { head = 128, mlp = 512 } },
   cpu = { { head = 256 }, { head = 32, mlp = 128 } },
 }
--- A head in chunks of fewer rows than these is short of memory, and so are weights of more bytes than these.
-local LEAN = { cuda = { head = 1024, staged_bytes = 128 << 20 }, cpu = { head = 256, staged_bytes = 0 } }
+-- A GPU whose head runs in chunks of fewer rows is short of memory, and halves weights of more bytes.
+local LEAN_HEAD_ROWS, LEAN_STAGED_BYTES = 1024, 128 << 20
 
 ---@class Load one average micro-batch
 ---@field tokens integer
@@ -263,9 +263,9 @@ function shapes.list(job, layout)
       local eighth = math.min(math.ceil(rows / 8), MOST_TOKENS[job.device.backend])
       local mlp_rows = chunking.mlp and math.max(chunking.mlp, eighth)
       shape.mlp_rows = chunk_rows(rows, pins.mlp_rows or mlp_rows)
-      local lean = LEAN[job.device.backend]
-      local is_lean = shape.head_rows < math.min(lean.head, shape.capacity.targets // 2)
-      shape.most_staged_bytes = is_lean and lean.staged_bytes or nil
+      local is_lean = pins.halve_weights == nil and job.device.backend == "cuda"
+        and shape.head_rows < math.min(LEAN_HEAD_ROWS, shape.capacity.targets // 2)
+      shape.most_staged_bytes = pins.halve_weights and 0 or is_lean and LEAN_STAGED_BYTES or nil
       local key = ("%d %d %d"):format(rows, shape.head_rows, shape.mlp_rows)
       if not seen[key] then
         list[#list + 1], seen[key] = shape, true

@@ -30,13 +30,13 @@ def test_the_gates_hold_their_narrow_matmuls(tmp_path, family):
     assert len(instructions(project, "narrow_backward")) == 2 * 3  # o, down, and q, k and v together
 
 
-def test_a_lean_plan_stages_half_of_a_joint_matmuls_weights_at_a_time(tmp_path):
+def test_the_largest_matmuls_can_stage_half_of_their_weights_at_a_time(tmp_path):
     project = Project(tmp_path, family="qwen2", num_hidden_layers=2)
     project.compile()
     whole = sum("layers.1." in line for line in instructions(project, "matmul"))
-    assert_trains_plainly(project, "execution.head_rows=16")
+    assert_trains_plainly(project, "execution.halve_weights=true")
     halved = sum("layers.1." in line for line in instructions(project, "matmul"))
-    assert halved == whole + 4  # attention's and the MLP's, in both directions
+    assert halved == whole + 2  # gate and up, in both directions
 
 
 @pytest.mark.parametrize(("trained", "skips"), [("end", True), ("all", False)])

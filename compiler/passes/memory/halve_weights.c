@@ -58,19 +58,25 @@ static void halve(const Pass *pass, Instruction *instruction, int64_t cut) {
     graph_emit(pass->graph, (Instruction){.op = OP_matmul, .matmul = halves[1]});
 }
 
+// 0 unless it is a matmul with weights of its own.
+static int64_t staged_bytes(const Pass *pass, const Instruction *instruction) {
+    View weights = instruction->matmul.b;
+    bool is_staged = instruction->op == OP_matmul && !instruction->matmul.transpose_a &&
+                     graph_is_temporary(pass->graph, weights) && weights.offset == 0 &&
+                     weights.rows == graph_buffer(pass->graph, weights)->rows &&
+                     uses_reads(pass->uses, weights).count == 1;
+    return is_staged ? buffer_bytes(graph_buffer(pass->graph, weights)) : 0;
+}
+
+// Nothing is gained below half of the largest.
 void halve_weights(Pass *pass) {
-    Graph *graph = pass->graph;
-    FOR_EACH (instruction, graph->program.instructions) {
-        View weights = instruction->matmul.b;
-        bool is_staged = instruction->op == OP_matmul && !instruction->matmul.transpose_a &&
-                         graph_is_temporary(graph, weights) && weights.offset == 0 &&
-                         weights.rows == graph_buffer(graph, weights)->rows &&
-                         uses_reads(pass->uses, weights).count == 1;
-        if (is_staged && buffer_bytes(graph_buffer(graph, weights)) > pass->choices->most_staged_bytes) {
-            int64_t cut = cut_of(pass, weights);
-            if (cut)
-                halve(pass, instruction, cut);
-        }
+    int64_t most_bytes = pass->choices->most_staged_bytes;
+    FOR_EACH (instruction, pass->graph->program.instructions)
+        most_bytes = MAX(most_bytes, staged_bytes(pass, instruction) / 2);
+    FOR_EACH (instruction, pass->graph->program.instructions) {
+        int64_t cut = staged_bytes(pass, instruction) > most_bytes ? cut_of(pass, instruction->matmul.b) : 0;
+        if (cut)
+            halve(pass, instruction, cut);
     }
-    pass->idle = !graph->emitted.count;
+    pass->idle = !pass->graph->emitted.count;
 }
