@@ -19,7 +19,7 @@ local function fetch_data(recipe)
   end
 end
 
----@param model { id?: string, revision?: string, weights?: string }
+---@param model table its settings
 ---@param index integer in KEYS
 ---@param place string
 local function fetch_model(model, index, place)
