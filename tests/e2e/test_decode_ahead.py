@@ -42,7 +42,7 @@ def test_a_gpu_dequantizes_nearly_all_weights_ahead_unless_pinned_or_streaming(t
 
     assert share_ahead() > 0.95
     assert share_ahead("--set", "execution.decode_ahead=false") == 0
-    assert share_ahead("--set", "execution.stream_weights=true") < 0.1
+    assert share_ahead("--set", "execution.stream_weights=true", "--set", "execution.offload=true") < 0.1
 
 
 def test_pinning_it_off_is_predicted_to_cost_time():
