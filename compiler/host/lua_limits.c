@@ -32,7 +32,8 @@ static void *allocate_within_limit(void *unused, void *block, size_t old_bytes, 
 
 // Finds the innermost call in a user's file. Such chunks are named "=PATH", and ours "@PATH".
 static bool find_user_frame(lua_State *thread, lua_Debug *frame) {
-    for (int level = 0; lua_getstack(thread, level, frame); level++)
+    enum { MOST_LEVELS = 1000 }; // each is found by a walk from the top, and an overflowed stack has 10^5
+    for (int level = 0; level < MOST_LEVELS && lua_getstack(thread, level, frame); level++)
         if (lua_getinfo(thread, "Sl", frame) && frame->source[0] == '=' && frame->currentline > 0)
             return true;
     return false;

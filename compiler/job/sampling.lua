@@ -88,7 +88,10 @@ function sampling.of(job)
     return job.sampling
   end
   local longest, positions = longest_prompt(job.data), job.model.max_length
-  if positions and not job.data_is_assumed and longest + wanted.max_new_tokens > positions then
+  if wanted.share and longest == 1 and job.recipe.settings.data.kind ~= "synthetic" then
+    local cause = 'on_policy has the student answer prompts, but plain text and on = "all" leave none'
+    problem.raise(job.recipe.where "loss.on_policy", cause)
+  elseif positions and not job.data_is_assumed and longest + wanted.max_new_tokens > positions then
     local format = "a prompt has %d tokens, and with %d new ones it would pass the model's %d positions"
     problem.raise(job.recipe.where "loss.max_new_tokens", format, longest, wanted.max_new_tokens, positions)
   end

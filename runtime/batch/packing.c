@@ -243,7 +243,8 @@ bool packer_open(Packer *packer, Tokens *tokens, const Settings *settings, const
                 MAX(MIN(examples, (size_t)settings->global_batch), tokens_count(tokens, SPLIT_EVAL)));
     if (settings->share_prefixes)
         allocate_for_sharing(packer);
-    for (Split split = settings->steps ? 0 : SPLIT_EVAL; split < SPLIT_COUNT; split++)
+    bool trains_stored = settings->steps && (!settings->sampling.group || settings->sampled_share < 1);
+    for (Split split = trains_stored ? 0 : SPLIT_EVAL; split < SPLIT_COUNT; split++)
         for (size_t i = 0; i < tokens_count(tokens, split); i++)
             if (!check_example(packer, tokens_size(tokens, split, i), error))
                 return FAIL_AT(error, "the token file");

@@ -194,6 +194,15 @@ def test_a_share_of_own_answers_is_the_same_on_any_ranks_and_resumes(taught):
     )
 
 
+def test_own_answers_need_prompts_but_no_room_for_the_datas_answers(taught):
+    project, _ = taught
+    write_rows(project.folder / "long.jsonl", [{"input_ids": [7] * 90, "labels": [-100] * 4 + [7] * 86}] * 2)
+    job = (JOB[0], "data.files=long.jsonl", "loss.on_policy=1", "loss.max_new_tokens=1", "train.steps=1")
+    assert project.train(*job, name="own").series("tokens").tolist() == [10]
+    write_rows(project.folder / "long.jsonl", [{"input_ids": [7] * 90}])
+    assert_one_message(project.compile(*job, name="own", status=1), "on_policy has the student answer")
+
+
 def test_a_large_teacher_is_streamed_so_that_the_sampling_student_need_not_be():
     loss = (
         f'loss=distill {{ teacher = model {{ "{ROOT}/recipes/bench/llama-3.1-70b", weights = "random" }} }}'

@@ -194,3 +194,9 @@ def test_a_function_that_fails_is_named(project, body, cause):
     recipe = RECIPE.replace("function(answer) return", f"function(answer, row) do {body} end return")
     (project.folder / "changed.lua").write_text(recipe)
     assert_one_message(qlc("train", "changed.lua", "--restart", cwd=project.folder, status=1), cause)
+
+
+def test_endless_recursion_outside_any_file_is_reported(project):
+    score = "loss.rewards.size.score=function() local function f() return 1 + f() end return f() end"
+    tried = qlc("explain", "recipe.lua", "--answer", "a", "--set", score, cwd=project.folder, status=1)
+    assert_one_message(tried, "stack overflow")
