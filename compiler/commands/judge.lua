@@ -9,6 +9,7 @@ local problem = require "host.problem"
 local recipes = require "recipe"
 local rewards = require "rewards"
 local samples = require "rewards.samples"
+local system = require "native.system"
 local tokenizer_files = require "job.tokenizer_files"
 local vocabularies = require "text.vocabulary"
 
@@ -93,6 +94,7 @@ local function serve(options, path, scorers)
       or rewards.of_program(reward.name, commands[reward.name], options.timeout_s, text_of)
   end
   send { ready = true }
+  local has_warned = false
   for line in io.stdin:lines() do
     local request = assert(json.decode(line))
     local name = request.evaluation and samples.EVALUATION or samples.TRAINING
@@ -101,6 +103,10 @@ local function serve(options, path, scorers)
     local is_logged = logs[name]:recall(request.step, answers, names)
     rewards.fill(scorers, answers)
     local verdicts, metrics = losses.find(settings).judge(answers, settings)
+    if not (metrics.reward or has_warned) then
+      has_warned = true
+      system.notify(("step %d: warning: all rewards are nil, and so teach nothing"):format(request.step))
+    end
     if not is_logged then
       logs[name]:write(request.step, answers, verdicts, names)
     end

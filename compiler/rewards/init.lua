@@ -55,7 +55,7 @@ function rewards.of_program(name, command, timeout_s, text_of)
     for index, answer in ipairs(answers) do
       local note = json.decode(answer.note)
       local prompt = note.prompt or text_of(answer.prompt_ids)
-      questions[index] = { prompt = prompt, answer = answer.text, row = note.row }
+      questions[index] = { prompt = prompt, answer = answer.text, row = note.row, answer_ids = answer.ids }
     end
     return problem.at(("the reward %s"):format(name), program.ask, program, questions)
   end

@@ -2,11 +2,13 @@
 local children = require "native.child"
 local json = require "native.json"
 local problem = require "host.problem"
+local with = require "host.with"
 
 local programs = { EXPECTED = "a number from -1e15 to 1e15" }
 
 local LARGEST_REWARD = 1e15 -- its square still fits a gradient's norm
 local MOST_LINE_BYTES, MOST_SHOWN_BYTES = 1 << 20, 200
+local KEYS = { "id", "prompt", "answer", "row", "answer_ids" }
 
 ---@class RewardProgram
 ---@field child Child
@@ -40,15 +42,14 @@ function programs.read_reply(line, awaited)
   return id --[[@as integer]], reply.reward ~= json.null and reply.reward or nil
 end
 
----@param questions { prompt: any, answer: string, row: table }[]
+---@param questions { prompt: any, answer: string, row: table, answer_ids: integer[] }[]
 ---@return table<integer, number?> rewards by their positions
 function Program:ask(questions)
   local awaited, values = {}, {}
   for index, question in ipairs(questions) do
     self.asked = self.asked + 1
     awaited[self.asked] = index
-    local line = { id = self.asked, prompt = question.prompt, answer = question.answer, row = question.row }
-    self.child:send(json.encode(json.object(line, { "id", "prompt", "answer", "row" })) .. "\n")
+    self.child:send(json.encode(json.object(with(question, { id = self.asked }), KEYS)) .. "\n")
   end
   for left = #questions, 1, -1 do
     local line, cause = self.child:read(self.timeout_s, MOST_LINE_BYTES)

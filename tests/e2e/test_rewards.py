@@ -64,7 +64,22 @@ def test_replies_come_in_any_order_and_before_all_is_read(project, tmp_path):
     assert (tmp_path / "out/samples.jsonl").stat().st_mode & 0o777 == 0o600
     row = project.rows[0]
     first = json.loads((tmp_path / "lines").read_bytes().splitlines()[0])
-    assert first == {"id": 1, "prompt": row["prompt"], "answer": samples[0]["answer"], "row": row}
+    answer = {key: samples[0][key] for key in ("answer", "answer_ids")}
+    assert first == {"id": 1, "prompt": row["prompt"], "row": row, **answer}
+
+
+def test_an_async_function_gets_its_ids_and_no_reward_at_all_is_worth_one_warning(project, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "async def judge(completion_ids, prompts, **_):\n"
+        "    return [len(completion_ids[0]) if prompts[0][0] < '3' else None]\n"
+    )
+    flags = python_reward("judge", ROOT / "recipes/trl-reward.py", tmp_path / "late.py", "judge")
+    result = project.run(*flags, "--output", tmp_path / "out")
+    assert all(
+        each["rewards"]["judge"] == (len(each["answer_ids"]) if each["step"] == 1 else None)
+        for each in read_samples(tmp_path / "out")
+    )
+    assert result.stderr.count("all rewards are nil") == 1 and "step 2: warning" in result.stderr
 
 
 @pytest.mark.parametrize(
