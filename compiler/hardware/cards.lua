@@ -37,9 +37,20 @@ local FIELDS = {
   "peer_gb_per_s", "network_gb_per_s", "message_us", "spare_host_mib",
 }
 local WHOLE_FIELDS = { capability = true, memory_mib = true, reserve_mib = true, spare_host_mib = true }
+local LEAST_FIGURE, MOST_FIGURE = 1e-4, 1e7 -- far beyond any real one, and predictions stay finite
 
 local CPU = { name = "CPU", peer_gb_per_s = 3, network_gb_per_s = 3, message_us = 30 }
 local CPU_FIELDS = { "peer_gb_per_s", "network_gb_per_s", "message_us" }
+
+---@param given Config
+---@param field string
+---@param default? number
+---@return number
+local function read_figure(given, field, default)
+  local figure = given:get(field) or default
+  return type(figure) == "number" and figure >= LEAST_FIGURE and figure <= MOST_FIGURE and figure
+    or given:refuse(field, ("a number from %g to %d"):format(LEAST_FIGURE, MOST_FIGURE))
+end
 
 ---@param file Config
 ---@param name string
@@ -58,7 +69,7 @@ local function read_entry(file, name, base)
     end
   end
   for _, field in ipairs(fields) do
-    local read = WHOLE_FIELDS[field] and given.size or given.positive
+    local read = WHOLE_FIELDS[field] and given.size or read_figure
     entry[field] = read(given, field, defaults[field])
   end
   if entry.capability and entry.capability < 10 then

@@ -43,7 +43,7 @@ function slurm.request(manifest)
   end
   ask("--mem=%dG", request.mem_gib)
   if request.time_minutes then
-    ask("--time=%d:%02d:00", request.time_minutes // 60, request.time_minutes % 60)
+    ask("--time=%.0f:%02.0f:00", request.time_minutes // 60, request.time_minutes % 60)
   end
   return request
 end

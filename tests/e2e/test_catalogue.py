@@ -102,6 +102,8 @@ def test_a_users_file_adds_cards_and_corrects_ours(project):
         ({"H100": {"memory_mib": "80GiB"}}, "H100.memory_mib"),
         ({"H100": {"capability": 9.0}}, "90 for 9.0"),
         ({"H100": {"tflops": 0}}, "H100.tflops"),
+        ({"H100": {"peer_gb_per_s": 1e-300}}, "H100.peer_gb_per_s"),
+        ('{"H100": {"message_us": 1e400}}', "from 0.0001 to 10000000"),
         ({"Mine": {"capability": 86}}, "Mine.memory_mib is missing"),
     ],
     ids=str,
