@@ -96,11 +96,12 @@ function fused.warn_of_half(selectors, lora, model, place)
 end
 
 ---@param adapters Adapter[]
----@return boolean skips whether one with dropout adapts experts, which drop nothing
-function fused.skips_dropout(adapters)
+---@param test fun(adapter: Adapter): boolean
+---@return boolean found whether one that passes the test adapts experts
+local function any_on_experts(adapters, test)
   for _, adapter in ipairs(adapters) do
     for _, target in ipairs(adapter.targets) do
-      if adapter.dropout > 0 and target.path then
+      if target.path and test(adapter) then
         return true
       end
     end
@@ -109,16 +110,15 @@ function fused.skips_dropout(adapters)
 end
 
 ---@param adapters Adapter[]
+---@return boolean skips whether one with dropout adapts experts, which drop nothing
+function fused.skips_dropout(adapters)
+  return any_on_experts(adapters, function(adapter) return adapter.dropout > 0 end)
+end
+
+---@param adapters Adapter[]
 ---@return boolean
 function fused.trains_experts(adapters)
-  for _, adapter in ipairs(adapters) do
-    for _, target in ipairs(adapter.targets) do
-      if adapter.trainable and target.path then
-        return true
-      end
-    end
-  end
-  return false
+  return any_on_experts(adapters, function(adapter) return adapter.trainable end)
 end
 
 return fused

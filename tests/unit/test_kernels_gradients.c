@@ -92,7 +92,7 @@ TEST(divergence_slope) {
     Tensor reference = tensor_random(3, 11), ones = tensor_like(out);
     cpu_fill(&(fill_args){ones, 1});
     for (int quarters = 0; quarters <= 4; quarters++) {
-        Arguments args = {.divergence = {logits, reference, out, slope, quarters / 4.0, quarters % 3, 2}};
+        Arguments args = {.divergence = {logits, reference, out, slope, quarters / 4.0, quarters % 3, 2, 0}};
         cpu_divergence(&args.divergence);
         check_gradient(OP_divergence, args, "logits", ones, slope);
     }
