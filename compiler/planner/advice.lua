@@ -32,7 +32,9 @@ local function shortened(data, length)
     local targets = math.min(split.targets, tokens)
     return { examples = split.examples, tokens = tokens, targets = targets, lengths = lengths }
   end
-  return setmetatable({ train = cut(data.train), eval = cut(data.eval), sample = {} }, { __index = data })
+  local changes = { train = cut(data.train), eval = cut(data.eval), sample = {} }
+  changes.longest = math.min(data.longest, length)
+  return setmetatable(changes, { __index = data })
 end
 
 ---@alias Least { fits: boolean, total_bytes: integer, cut_rows: integer? }

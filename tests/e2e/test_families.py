@@ -94,7 +94,7 @@ def test_fusion_leaves_no_pass_that_only_adds_or_moves_activations(tmp_path, fam
 def test_a_dump_shows_alternating_layers_once(tmp_path):
     project = Project(tmp_path, family="gemma2", num_hidden_layers=8)
     listing = qlc("dump", "recipe.lua", "--set", "execution.recompute=none", cwd=project.folder).stdout
-    assert "  layer 6, as layer 2\n  layer 7, as layer 3\n" in listing
+    assert "  layer 4, as layer 2\n  layer 5, as layer 3\n  layer 6, as layer 2\n" in listing
 
 
 def test_gpt2_loads_with_or_without_its_prefix(tmp_path):
