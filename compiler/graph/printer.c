@@ -11,6 +11,7 @@ enum { MAX_LISTED_NUMBERS = 4 };
 
 typedef struct {
     int32_t block, layer, number; // number 0: not met yet
+    bool handed_on; // layer after layer writes over it, so its distance would make each read differently
 } Name;
 
 typedef struct {
@@ -32,9 +33,12 @@ static Name *name_temporaries(const Program *program) {
         if (instruction->block != block)
             memset(counters, 0, (layers + 1) * sizeof *counters);
         block = instruction->block;
-        FOR_EACH_OPERAND (view, role, instruction)
-            if (!names[view->buffer].number && !program->buffers.items[view->buffer].persistent)
-                names[view->buffer] = (Name){block, instruction->layer, ++counters[instruction->layer + 1]};
+        FOR_EACH_OPERAND (view, role, instruction) {
+            Name *name = &names[view->buffer];
+            if (!name->number && !program->buffers.items[view->buffer].persistent)
+                *name = (Name){block, instruction->layer, ++counters[instruction->layer + 1], false};
+            name->handed_on |= role->written && abs(instruction->layer - name->layer) > 1;
+        }
     }
     free(counters);
     return names;
@@ -73,7 +77,7 @@ static void print_buffer_name(const Printer *printer, View view) {
     }
     if (name.layer == NO_LAYER && printer->layer != NO_LAYER)
         bytes_format(text, "top.");
-    else if (name.layer != NO_LAYER && printer->layer == NO_LAYER)
+    else if (name.layer != NO_LAYER && (printer->layer == NO_LAYER || name.handed_on))
         bytes_format(text, "layer%d.", name.layer);
     else if (name.layer != printer->layer)
         bytes_format(text, "layer%+d.", name.layer - printer->layer);

@@ -95,6 +95,7 @@ def test_a_dump_shows_alternating_layers_once(tmp_path):
     project = Project(tmp_path, family="gemma2", num_hidden_layers=8)
     listing = qlc("dump", "recipe.lua", "--set", "execution.recompute=none", cwd=project.folder).stdout
     assert "  layer 4, as layer 2\n  layer 5, as layer 3\n  layer 6, as layer 2\n" in listing
+    assert "  layer 3, as layer 5\n" in listing, "the backward pass"
 
 
 def test_gpt2_loads_with_or_without_its_prefix(tmp_path):
