@@ -205,6 +205,11 @@ void graph_follow(Graph *graph, const Instruction *instruction) {
                          instruction - graph->program.instructions.items};
 }
 
+void graph_precede(Graph *graph, const Instruction *instruction) {
+    graph_follow(graph, instruction);
+    graph->site.after--;
+}
+
 void graph_emit(Graph *graph, Instruction instruction) {
     instruction.block = graph->site.block;
     instruction.region = graph->site.region;

@@ -191,8 +191,9 @@ static inline void graph_serve(Graph *graph, int32_t block, const Instruction *i
     graph->site = (Site){block, instruction->region, instruction->module, AT_END};
 }
 
-// Sets the site to just after this instruction.
+// Each sets the site to just after, or just before, this instruction.
 void graph_follow(Graph *graph, const Instruction *instruction);
+void graph_precede(Graph *graph, const Instruction *instruction);
 void graph_emit(Graph *graph, Instruction instruction);
 #define EMIT(graph, name, ...) graph_emit(graph, (Instruction){.op = OP_##name, .name = {__VA_ARGS__}})
 

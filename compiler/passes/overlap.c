@@ -107,8 +107,7 @@ static void fetch_for_loading(Mover *mover, Remote remote) {
     int64_t first = read_from_copy(mover, remote.weight, BLOCK_LOAD, out);
     if (first < 0)
         return;
-    graph_follow(mover->graph, &mover->instructions[first]);
-    mover->graph->site.after--;
+    graph_precede(mover->graph, &mover->instructions[first]);
     Instructions work = {0};
     add_fetch(mover->graph, &work, remote.fetch);
     FOR_EACH (instruction, work)

@@ -35,8 +35,7 @@ static void make_slope_again(Graph *graph, Instruction *pick, Instruction *scali
     int32_t *copies = allocate(graph->program.buffers.count, sizeof *copies);
     Instruction second = *pick;
     *slope_of(pick) = (View){0};
-    graph_follow(graph, scaling);
-    graph->site.after--;
+    graph_precede(graph, scaling);
     FOR_EACH_OPERAND (view, role, &second)
         if (role->read && uses_writes(&graph->uses, *view).items[0].instruction->op == OP_linear)
             clone_logits(graph, *view, copies);

@@ -46,8 +46,7 @@ static View gathered(Skipper *skipper, const Instruction *reader, View whole) {
         if (views_equal(input->whole, whole))
             return input->gathered;
     View out = graph_temporary_like(graph, with_targets(skipper, whole));
-    graph_follow(graph, reader);
-    graph->site.after--;
+    graph_precede(graph, reader);
     EMIT(graph, gather_rows, whole, skipper->gather->gather_rows.indices, out, .ascending = 1);
     LIST_PUSH(skipper->inputs, (Gathered){whole, out});
     return out;

@@ -16,11 +16,6 @@ static bool is_divided(const Graph *graph, View view) {
     return base == COUNT_TOKENS || base == COUNT_TARGETS;
 }
 
-static void precede(Graph *graph, const Instruction *instruction) {
-    graph_follow(graph, instruction);
-    graph->site.after--;
-}
-
 // ---- The rows of all ranks
 
 // Of the model's type, with a row for each token of the whole micro-batch.
@@ -214,7 +209,7 @@ static void (*const DIVIDERS[OP_COUNT])(Context *, Instruction *) = {
 
 static bool divide(Context *context, Instruction *instruction, Error *error) {
     Graph *graph = context->graph;
-    precede(graph, instruction);
+    graph_precede(graph, instruction);
     if (instruction->op == OP_add && !graph_is_temporary(graph, instruction->add.out)) {
         add_to_metric(context, &instruction->add);
         return true;

@@ -223,8 +223,7 @@ static void reroute(const Divider *divider, Instruction *instruction, const choo
         }
     }
     if (instruction->op == OP_gather_rows) {
-        graph_follow(graph, instruction);
-        graph->site.after--;
+        graph_precede(graph, instruction);
         instruction->gather_rows.table = gather_tokens(divider, instruction->gather_rows.table);
     } else if (instruction->op == OP_linear) {
         instruction->linear.offsets = own->offsets;

@@ -25,8 +25,7 @@ static View add_filled_cache(Pass *pass, const Instruction *attention, View fres
     Graph *graph = pass->graph;
     View cache = add_cache(graph, attention, graph_buffer(graph, fresh)->dtype, pass->choices->cache_rows,
                            fresh.columns);
-    graph_follow(graph, attention);
-    graph->site.after--;
+    graph_precede(graph, attention);
     EMIT(graph, put_rows, .x = fresh, .indices = CURSOR_VIEW(graph, row), .table = cache);
     return cache;
 }
