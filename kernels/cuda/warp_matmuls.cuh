@@ -15,6 +15,18 @@ DEVICE void start_copy(uint32_t address, const void *from, bool present) {
                      : "memory");
 }
 
+// Copies are committed in groups, so that later ones stay in flight while the oldest is used.
+DEVICE void commit_copies() {
+    if constexpr (!BEFORE_AMPERE)
+        asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for this thread's groups, but the latest RUNNING.
+template <int RUNNING> DEVICE void await_copies() {
+    if constexpr (!BEFORE_AMPERE)
+        asm volatile("cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
+}
+
 // The whole block starts to copy `count` rows of a head. The rest of the tile becomes zeros.
 template <int THREADS, int ROWS, int WIDTH>
 __device__ void start_loading(SharedTile<ROWS, WIDTH> tile, const Tensor &tensor, int start, int count,

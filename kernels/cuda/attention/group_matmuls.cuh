@@ -7,6 +7,11 @@
 
 namespace attention {
 
+// Tells the compiler that a value is the same across the warp, as wgmma's descriptors must be.
+__device__ inline int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 // A matrix descriptor counts in 16 bytes. Its high word has the distance between groups of 8 rows and the
 // 128-byte swizzle; its low word has the address and the distance between panels.
 template <int ROWS, int WIDTH>

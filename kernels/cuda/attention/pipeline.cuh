@@ -65,11 +65,6 @@ template <typename Memory> __device__ Memory &initialize_pipeline() {
     return memory;
 }
 
-// Tells the compiler that a value is the same across the warp, as wgmma's descriptors must be.
-__device__ inline int uniform(int value) {
-    return __shfl_sync(ALL_LANES, value, 0);
-}
-
 // BOX is the number of rows that the map was made for.
 template <int BOX = BOX_ROWS, int ROWS, int WIDTH>
 __device__ void start_copy(SharedTile<ROWS, WIDTH> tile, const CUtensorMap &map, int start, int head,

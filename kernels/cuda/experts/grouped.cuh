@@ -65,17 +65,6 @@ __host__ __device__ constexpr int slots_for(int capability) {
     return capability < AMPERE ? 2 : 3;
 }
 
-DEVICE void commit_copies() {
-    if constexpr (!BEFORE_AMPERE)
-        asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-// Until at most PENDING of this thread's commits are left, the latest ones.
-template <int PENDING> DEVICE void wait_for_copies() {
-    if constexpr (!BEFORE_AMPERE)
-        asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
 namespace experts {
 
 bool hopper_matmul_takes(const grouped_matmul_args &op, const Launch &launch);

@@ -31,11 +31,9 @@ struct Memory {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-constexpr int LOADER_REGISTERS = 96, MULTIPLIER_REGISTERS = 160;
+using attention::uniform;
 
-DEVICE int uniform(int value) {
-    return __shfl_sync(ALL_LANES, value, 0);
-}
+constexpr int LOADER_REGISTERS = 96, MULTIPLIER_REGISTERS = 160;
 
 DEVICE void arrive_as_warp(attention::Barrier &barrier) {
     __syncwarp();

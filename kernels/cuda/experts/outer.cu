@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 2) outer_kernel(const __grid_co
     for (int step = 0; step < SLOTS - 1; step++)
         reader.start(slot_of(step));
     for (int step = 0; range.first + step * ROWS < range.end; step++) {
-        wait_for_copies<SLOTS - 2>();
+        await_copies<SLOTS - 2>();
         __syncwarp(); // this step's slot is full, and the last one's is free
         reader.start(slot_of(step + SLOTS - 1));
         const Panel wide = {slot_of(step)};

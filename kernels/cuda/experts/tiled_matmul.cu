@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, BEFORE_AMPERE   ? 1
     Sums<T, TRANSPOSE, WIDTH> sums;
     for (int filled = 0, step = 1 - SLOTS; step < problem.steps; filled++, step++) {
         if (step >= 0) {
-            wait_for_copies<SLOTS - 2>();
+            await_copies<SLOTS - 2>();
             __syncthreads(); // this step's slot is full, and the last one's is free
         }
         uint32_t slot = slot_of(filled);
