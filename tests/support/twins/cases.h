@@ -35,11 +35,20 @@ Cases cases_of(Op op);
 void cases_add(Cases *cases, Case added);
 void cases_add_varied(Cases *cases, Case added); // in the next of the placements, which take turns
 void cases_add_attention(Cases *cases, Op op);
-void cases_add_recurrent(Cases *cases, Op op);  // none for other ops
-void cases_add_experts(Cases *cases, Op op);    // likewise
-void cases_add_generation(Cases *cases, Op op); // likewise
-void cases_add_narrow(Cases *cases, Op op);     // likewise
-void cases_add_fp8(Cases *cases, Op op);        // likewise
+
+// Each of these adds none for an op of another subject.
+void cases_add_elementwise(Cases *cases, Op op);
+void cases_add_rows(Cases *cases, Op op);
+void cases_add_quantized(Cases *cases, Op op);
+void cases_add_matmuls(Cases *cases, Op op);
+void cases_add_norms(Cases *cases, Op op);
+void cases_add_head(Cases *cases, Op op);
+void cases_add_optimizer(Cases *cases, Op op);
+void cases_add_narrow(Cases *cases, Op op);
+void cases_add_fp8(Cases *cases, Op op);
+void cases_add_generation(Cases *cases, Op op);
+void cases_add_recurrent(Cases *cases, Op op);
+void cases_add_experts(Cases *cases, Op op);
 
 static inline Tensor shaped(Dtype dtype, int64_t rows, int64_t columns) {
     return (Tensor){NULL, rows, columns, columns, dtype};
