@@ -44,8 +44,8 @@ ScratchNeed op_scratch(Op op, const Arguments *args) {
         return (ScratchNeed){bytes, bytes};
     }
     case OP_attention_backward: {
-        int64_t bytes = attention_backward_scratch(&args->attention_backward).end;
-        return (ScratchNeed){bytes, bytes};
+        AttentionScratch layout = attention_backward_scratch(&args->attention_backward);
+        return (ScratchNeed){layout.least_end, layout.end};
     }
     case OP_delta_rule:
     case OP_delta_rule_backward: {

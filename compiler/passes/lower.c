@@ -112,6 +112,7 @@ static const Stage PLACING[] = {
     PASS(decode_ahead, 0),
     PASS(compact, 0),
     PASS(place, 0),
+    PASS(widen_scratch, 0),
     {0},
 };
 // clang-format on

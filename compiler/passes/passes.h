@@ -147,7 +147,7 @@ PassFunction divide_tokens, divide_experts, partition, add_reductions, add_excha
     shard_weights, overlap_reductions, queue_collectives, add_slots;
 // memory/
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
-    decode_ahead, place;
+    decode_ahead, place, widen_scratch;
 PassFunction keep_weights, halve_weights, schedule, compact;
 
 // Whether the loss wants the reference of sampled targets, which no routine before step 1 could meet.

@@ -6,7 +6,8 @@
 #include "runtime/base/memory.h"
 #include "tests/support/attention_rig.h"
 
-enum { WARM_UPS = 3, REPEATS = 15, DEVICE_BYTES = 1 << 30, PINNED_BYTES = 1 << 20 };
+enum { WARM_UPS = 3, REPEATS = 15, PINNED_BYTES = 1 << 20 };
+static const int64_t DEVICE_BYTES = (int64_t)2 << 30;
 enum { BEFORE_FORWARD, BEFORE_BACKWARD, AFTER_BACKWARD, MARK_COUNT };
 
 #define HEADS_OF(size) .head_size = (size), .query_heads = 4 * (1024 / (size)), .key_heads = 1024 / (size)
@@ -32,6 +33,7 @@ static const struct {
     {"heads of 256, cap", {8192, 2048, 2048, HEADS_OF(256), .cap = 50}},
     {"heads of 64, dropout", {8192, 2048, 2048, HEADS_OF(64), .rate = 0.1}},
     {"1 x 16,384", {16384, 16384, 16384, HEADS_OF(128)}},
+    {"1 x 32,768", {32768, 32768, 32768, HEADS_OF(128)}},
 };
 
 typedef Event *Marks[REPEATS][MARK_COUNT];

@@ -82,11 +82,28 @@ static void check_workload(Workload workload) {
     attention_backward_args op = rig_operands(&rig, &workload);
     check_op(&rig, OP_attention, (Arguments){.attention = attention_forward_of(&op)});
     check_op(&rig, OP_attention_backward, (Arguments){.attention_backward = op});
+    ScratchNeed need = op_scratch(OP_attention_backward, &(Arguments){.attention_backward = op});
+    op.scratch.columns = op.scratch.stride = need.least_bytes;
+    if (need.least_bytes < need.useful_bytes) // a Hopper then takes two passes in place of one
+        check_op(&rig, OP_attention_backward, (Arguments){.attention_backward = op});
     backend->close(rig.device);
 }
 
 TEST(long_pairs) {
     check_workload((Workload){ROWS, 100, 1500, .head_size = 128, 16, 8, .dtype = DTYPE_BF16, .pairs = true});
+}
+
+TEST(few_key_heads) {
+    check_workload((Workload){ROWS, 300, 1800, .head_size = 80, 8, 4, .dtype = DTYPE_F16, .pairs = true});
+}
+
+TEST(pairs_with_fewer_queries_than_keys) {
+    check_workload((Workload){ROWS, 700, 1800, .head_size = 64, 15, 5, .dtype = DTYPE_BF16, .pairs = true,
+                              .keys_only = 400});
+}
+
+TEST(one_long_example) {
+    check_workload((Workload){ROWS, ROWS, ROWS, .head_size = 64, 5, 5, .dtype = DTYPE_F16});
 }
 
 TEST(short_pairs_in_a_window) {

@@ -43,7 +43,7 @@ static Tensor cut_columns(Tensor *rest, int64_t columns) {
     return part;
 }
 
-static Tensor upload_segments(Rig *rig, const Workload *workload) {
+static Tensor upload_segments(Rig *rig, const Workload *workload, int *queries) {
     enum { SPREADING_PRIME = 7919 };
     Segment *segments = (Segment *)rig->pinned;
     int count = 0;
@@ -51,7 +51,8 @@ static Tensor upload_segments(Rig *rig, const Workload *workload) {
         int extra = count * SPREADING_PRIME % (workload->longest - workload->shortest + 1);
         int length = MIN(workload->shortest + extra, workload->rows - start);
         int parent = workload->pairs && count % 3 ? count / 3 * 3 : -1;
-        segments[count] = (Segment){start, length, start, length, parent};
+        segments[count] = (Segment){*queries, MAX(length - workload->keys_only, 0), start, length, parent};
+        *queries += segments[count].query_length;
     }
     Tensor table = rig_take(rig, DTYPE_I32, count, SEGMENT_COLUMNS);
     rig_must(rig->backend->transfer(rig->device, STREAM_COMPUTE, table.data, segments,
@@ -75,7 +76,9 @@ attention_backward_args rig_operands(Rig *rig, const Workload *workload) {
     op.dq = cut_columns(&rest, query_columns);
     op.dk = cut_columns(&rest, key_columns);
     op.dv = cut_columns(&rest, key_columns);
-    op.segments = upload_segments(rig, workload);
+    int queries = 0;
+    op.segments = upload_segments(rig, workload, &queries);
+    rows = op.q.rows = op.dq.rows = queries;
     op.out = rig_take(rig, workload->dtype, rows, query_columns);
     op.lse = rig_take(rig, DTYPE_F32, rows, workload->query_heads);
     op.dout = drawn(rig, rig_take(rig, workload->dtype, rows, query_columns), 4);

@@ -20,6 +20,7 @@ typedef struct {
     int window;
     double cap, rate;
     bool pairs;     // every third segment is the parent of the next two
+    int keys_only;  // this many of each segment's first rows have no query, as on one of several ranks
     int64_t stride; // of q, k, v and their gradients, which all share one buffer; 0 for no gaps
 } Workload;
 

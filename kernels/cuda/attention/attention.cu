@@ -99,6 +99,9 @@ const char *cuda_attention_backward(const attention_backward_args &op, const Lau
     problem.deltas = reinterpret_cast<float *>(scratch + layout.deltas);
     if (!suits_tensor_cores(problem, launch))
         return plain_backward(problem, launch);
+    if (suits_hopper(problem, launch) && op.scratch.columns >= layout.end &&
+        arrange_one_pass(problem, layout, scratch, launch))
+        return hopper_one_pass(problem, launch);
     if (suits_hopper(problem, launch))
         return (problem.head_size <= HOPPER_HEAD_SIZE ? hopper_backward : hopper_wide_backward)(problem,
                                                                                                 launch);

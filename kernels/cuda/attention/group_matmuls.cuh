@@ -67,17 +67,18 @@ template <int RUNNING, typename... Results> __device__ void await(Results &...re
 // clang-format on
 
 // The operands that follow the matrices: whether to add to the sums, two signs, and the transposes.
-template <typename Element, bool ADD, bool TRANSPOSE_LEFT = false, int COLUMNS>
+template <typename Element, bool ADD, bool TRANSPOSE_LEFT = false, bool TRANSPOSE_RIGHT = false, int COLUMNS>
 __device__ void multiply_transposed(Fragment<COLUMNS> &sums, uint64_t left, uint64_t right) {
     static_assert(COLUMNS % 32 == 0 && COLUMNS != 96 && COLUMNS <= 192);
 #define WITH_COLUMNS(columns, operands)                                                                      \
     if constexpr (COLUMNS == columns)                                                                        \
-    WGMMA(columns, operands, "l"(left), "l"(right), "n"((int)ADD), "n"((int)TRANSPOSE_LEFT))
-    WITH_COLUMNS(32, "%16, %17, %18, 1, 1, %19, 0");
-    WITH_COLUMNS(64, "%32, %33, %34, 1, 1, %35, 0");
-    WITH_COLUMNS(128, "%64, %65, %66, 1, 1, %67, 0");
-    WITH_COLUMNS(160, "%80, %81, %82, 1, 1, %83, 0");
-    WITH_COLUMNS(192, "%96, %97, %98, 1, 1, %99, 0");
+    WGMMA(columns, operands, "l"(left), "l"(right), "n"((int)ADD), "n"((int)TRANSPOSE_LEFT),                 \
+          "n"((int)TRANSPOSE_RIGHT))
+    WITH_COLUMNS(32, "%16, %17, %18, 1, 1, %19, %20");
+    WITH_COLUMNS(64, "%32, %33, %34, 1, 1, %35, %36");
+    WITH_COLUMNS(128, "%64, %65, %66, 1, 1, %67, %68");
+    WITH_COLUMNS(160, "%80, %81, %82, 1, 1, %83, %84");
+    WITH_COLUMNS(192, "%96, %97, %98, 1, 1, %99, %100");
 #undef WITH_COLUMNS
 }
 
@@ -104,6 +105,18 @@ __device__ void start_dot_rows(Fragment<STEP_ROWS> &scores, SharedTile<TILE_ROWS
 #pragma unroll
     for (int column = 16; column < WIDTH; column += 16)
         multiply_transposed<Element, true>(scores, describe(own, 0, column), describe(other, 0, column));
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Starts sums = left^T right.
+template <typename Element, int ROWS, int WIDTH>
+__device__ void start_dot_columns(Fragment<WIDTH> &sums, SharedTile<ROWS, PANEL_COLUMNS> left,
+                                  SharedTile<ROWS, WIDTH> right) {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    multiply_transposed<Element, false, true, true>(sums, describe(left, 0, 0), describe(right, 0, 0));
+#pragma unroll
+    for (int row = 16; row < ROWS; row += 16)
+        multiply_transposed<Element, true, true, true>(sums, describe(left, row, 0), describe(right, row, 0));
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -3,6 +3,7 @@
 #ifndef QLC_KERNELS_CUDA_ATTENTION_HOPPER_CUH
 #define QLC_KERNELS_CUDA_ATTENTION_HOPPER_CUH
 
+#include "kernels/attention_scratch.h"
 #include "kernels/cuda/attention/problem.cuh"
 
 namespace attention {
@@ -16,7 +17,12 @@ bool hopper_available(const Launch &launch);
 const char *hopper_forward(Problem &problem, const Launch &launch);
 const char *hopper_backward(Problem &problem, const Launch &launch);
 
-// The same, for heads above HOPPER_HEAD_SIZE.
+// Backward with five matmuls in place of seven. The first says whether that can run and would be faster, and
+// only then changes the problem.
+bool arrange_one_pass(Problem &problem, const AttentionScratch &layout, char *scratch, const Launch &launch);
+const char *hopper_one_pass(Problem &problem, const Launch &launch);
+
+// For heads above HOPPER_HEAD_SIZE.
 const char *hopper_wide_forward(Problem &problem, const Launch &launch);
 const char *hopper_wide_backward(Problem &problem, const Launch &launch);
 

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     if constexpr (COMPILED) {
         auto &memory = initialize_pipeline<Pipeline<WIDTH, 2>>();
         if (uniform(threadIdx.x / GROUP_THREADS) == 0) {
-            Loader<WIDTH, 2> loader(problem, maps, memory);
+            Loader<Pipeline<WIDTH, 2>> loader(problem, maps, memory);
             if (loader.enlist()) {
                 loader.template load_jobs<KEYS>();
                 loader.template load_jobs<QUERIES>();

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(COMPILED ? THREADS : 1, 1)
     if constexpr (COMPILED) {
         auto &memory = initialize_pipeline<Pipeline<WIDTH, 1>>();
         if (uniform(threadIdx.x / GROUP_THREADS) == 0) {
-            Loader<WIDTH, 1> loader(problem, maps, memory);
+            Loader<Pipeline<WIDTH, 1>> loader(problem, maps, memory);
             if (loader.enlist())
                 loader.template load_jobs<QUERIES>();
         } else {

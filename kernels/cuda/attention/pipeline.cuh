@@ -22,19 +22,19 @@ constexpr bool COMPILED = false;
 constexpr int GROUP_THREADS = 4 * WARP, GROUP_ROWS = 4 * FRAGMENT_ROWS, READING_GROUPS = 2;
 constexpr int THREADS = (1 + READING_GROUPS) * GROUP_THREADS, TILE_ROWS = READING_GROUPS * GROUP_ROWS;
 constexpr int LAUNCH_REGISTERS = 168; // a thread's, of 65,536 in all, until the loader gives some away
-constexpr int STEP_SLOTS = 5;
 
 // A step over keys fills one slot with keys and one with values. A step over queries is half as long, since
 // dk and dv leave fewer registers for scores, and puts q and dout in one slot.
 constexpr int KEY_STEP_ROWS = TILE_ROWS, QUERY_STEP_ROWS = TILE_ROWS / 2;
 
 // A job owns one tile in forward and two in backward, so forward has room to load a job ahead.
-template <int WIDTH, int OWN_TILES> struct Pipeline {
+template <int PADDED_HEAD, int OWN_TILES, int STEP_SLOTS = 5> struct Pipeline {
+    static constexpr int WIDTH = PADDED_HEAD;
     using Whole = SharedTile<TILE_ROWS, WIDTH>;
     using Half = SharedTile<QUERY_STEP_ROWS, WIDTH>;
     static constexpr int JOB_SLOTS = 2 / OWN_TILES, SLOTS = STEP_SLOTS;
     static constexpr int LOADER_REGISTERS = 24;
-    static constexpr bool BACKWARD = OWN_TILES == 2;
+    static constexpr bool BACKWARD = OWN_TILES == 2, DIVIDED = false;
 
     char own_bytes[JOB_SLOTS][OWN_TILES][Whole::BYTES], step_bytes[STEP_SLOTS][Whole::BYTES];
     ColumnStatistics<QUERY_STEP_ROWS> statistics[STEP_SLOTS];
@@ -54,11 +54,12 @@ template <int WIDTH, int OWN_TILES> struct Pipeline {
     }
 };
 
-template <typename Memory> __device__ Memory &initialize_pipeline() {
+// `other_job_readers` counts the threads outside the reading warpgroups that follow the jobs.
+template <typename Memory> __device__ Memory &initialize_pipeline(int other_job_readers = 0) {
     extern __shared__ __align__(1024) char hopper_memory[]; // the swizzle repeats every 1,024 bytes
     Memory &memory = *reinterpret_cast<Memory *>(hopper_memory);
     if (threadIdx.x == 0) {
-        memory.job_ring.initialize(READING_GROUPS * GROUP_THREADS);
+        memory.job_ring.initialize(READING_GROUPS * GROUP_THREADS + other_job_readers);
         memory.step_ring.initialize(READING_GROUPS * GROUP_THREADS);
     }
     __syncthreads();
@@ -133,8 +134,8 @@ template <typename Memory> class LoadingEnd {
     Cursor<Memory::SLOTS> step_cursor;
 };
 
-template <int WIDTH, int OWN_TILES> class Loader : LoadingEnd<Pipeline<WIDTH, OWN_TILES>> {
-    using Memory = Pipeline<WIDTH, OWN_TILES>;
+template <typename Memory> class Loader : LoadingEnd<Memory> {
+    static constexpr int WIDTH = Memory::WIDTH;
     using End = LoadingEnd<Memory>;
     using End::claim_slot, End::draw, End::maps, End::memory, End::post, End::problem;
 
@@ -143,15 +144,16 @@ template <int WIDTH, int OWN_TILES> class Loader : LoadingEnd<Pipeline<WIDTH, OW
 
     template <Side SIDE> __device__ void load_jobs() {
         for (Job job; find_job<SIDE>(problem, draw(problem.sides[SIDE].list), job);) {
+            Walk<SIDE> walk(problem, job, SIDE == QUERIES ? KEY_STEP_ROWS : QUERY_STEP_ROWS);
+            int head = Memory::DIVIDED ? job.head / problem.sums.parts : job.head;
             if (Memory::BACKWARD) {
-                prefetch_to_cache<WIDTH>(maps.scored[SIDE], job);
-                prefetch_to_cache<WIDTH>(maps.weighed[SIDE], job);
+                prefetch_to_cache<WIDTH>(maps.scored[SIDE], {job.tile, head});
+                prefetch_to_cache<WIDTH>(maps.weighed[SIDE], {job.tile, head});
             }
             // The job before this one frees a step's slots sooner than its own tiles.
-            Walk<SIDE> walk(problem, job, SIDE == QUERIES ? KEY_STEP_ROWS : QUERY_STEP_ROWS);
             if (job.steps > 0)
                 load_step<SIDE>(walk.next());
-            load_own<SIDE>(job);
+            load_own<SIDE>(job, head);
             for (int i = 1; i < job.steps; i++)
                 load_step<SIDE>(walk.next());
         }
@@ -159,12 +161,12 @@ template <int WIDTH, int OWN_TILES> class Loader : LoadingEnd<Pipeline<WIDTH, OW
     }
 
   private:
-    template <Side SIDE> __device__ void load_own(const Job &job) {
-        int slot = post(job, OWN_TILES * Memory::Whole::BYTES);
+    template <Side SIDE> __device__ void load_own(const Job &job, int head) {
+        int slot = post(job, sizeof memory.own_bytes[0]);
         Barrier &filled = memory.job_ring.filled[slot];
-        start_copy(memory.own(slot, 0), maps.scored[SIDE], job.tile.start, job.head, filled);
+        start_copy(memory.own(slot, 0), maps.scored[SIDE], job.tile.start, head, filled);
         if constexpr (Memory::BACKWARD)
-            start_copy(memory.own(slot, 1), maps.weighed[SIDE], job.tile.start, job.head, filled);
+            start_copy(memory.own(slot, 1), maps.weighed[SIDE], job.tile.start, head, filled);
     }
 
     __device__ void load_whole(const CUtensorMap &map, const Step &step) {

@@ -27,7 +27,7 @@ __device__ Tile tile_in_slot(const Problem &problem, Side side, int slot) {
     int start = rows.start + (slot - first_slot(segment)) * own.tile_rows;
     Tile tile = {segment, start, min(rows.end - start, own.tile_rows), 0};
     for (int link = segment; tile.rows > 0 && link >= 0; link = link_after(problem, side, tile, link))
-        tile.steps += band_of(problem, side, tile, link).steps(own.step_rows);
+        tile.steps += band_of(problem, side, tile, link, own.step_rows).steps(own.step_rows);
     return tile;
 }
 
@@ -37,8 +37,8 @@ __device__ int bucket_of(const Tile &tile) {
     return max(BUCKETS - 1 - rank, 0);
 }
 
-// A counting sort, whose order only decides which block takes a job. Inside a bucket a segment's longer walks
-// come first too, so that the blocks of a long example stay abreast, and find each other's rows in L2.
+// A stable counting sort. Inside a bucket a segment's longer walks come first too, so that the blocks of a
+// long example stay abreast, and find each other's rows in L2. Backward in one pass depends on that order.
 __device__ void list_tiles(const Problem &problem, Side side) {
     __shared__ int sizes[BUCKETS], places[BUCKETS];
     const Operands &own = problem.sides[side];
@@ -58,9 +58,13 @@ __device__ void list_tiles(const Problem &problem, Side side) {
     for (int first = 0; first < own.slots; first += THREADS) {
         int turn = first + threadIdx.x, slot = side == QUERIES ? own.slots - 1 - turn : turn;
         Tile tile = turn < own.slots ? tile_in_slot(problem, side, slot) : Tile{};
+        unsigned peers = __match_any_sync(ALL_LANES, tile.rows > 0 ? bucket_of(tile) : -1);
+        int rank = __popc(peers & ((1u << threadIdx.x % WARP) - 1));
         for (int warp = 0; warp < THREADS / WARP; warp++) {
-            if (tile.rows > 0 && warp == threadIdx.x / WARP)
-                own.list->tiles()[atomicAdd(&places[bucket_of(tile)], 1)] = tile;
+            if (tile.rows > 0 && warp == threadIdx.x / WARP) {
+                int place = rank == 0 ? atomicAdd(&places[bucket_of(tile)], __popc(peers)) : 0;
+                own.list->tiles()[__shfl_sync(peers, place, __ffs(peers) - 1) + rank] = tile;
+            }
             __syncthreads();
         }
     }
@@ -92,6 +96,9 @@ __device__ void fill_statistics(const Problem &problem, unsigned block) {
 }
 
 __global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Problem problem) {
+    for (unsigned i = blockIdx.x * THREADS + threadIdx.x; i < problem.sums.turn_count;
+         i += gridDim.x * THREADS)
+        problem.sums.turns[QUERIES][i] = 0;
     if (blockIdx.x < SIDE_COUNT)
         list_tiles(problem, (Side)blockIdx.x);
     else

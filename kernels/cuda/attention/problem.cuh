@@ -46,7 +46,8 @@ struct Operands {
     TileList *list = nullptr;
     int tile_rows = 0, step_rows = 0;
     int slots = 0;         // an upper bound on list->count
-    int section_heads = 0; // jobs go through all tiles for this many heads at a time
+    int section_heads = 0; // jobs go through all tiles for this many heads at a time,
+    int run_tiles = 1;     // and turn to the next of those after this many tiles, a power of two
 
     unsigned job_bound() const {
         return (unsigned)slots * heads;
@@ -78,12 +79,21 @@ struct Dropout {
     }
 };
 
+// What the jobs of backward in one pass add up between them, in fp32.
+struct Sums {
+    char *data[SIDE_COUNT];
+    int *turns[SIDE_COUNT]; // how many jobs have added to each sum; the keys' follow the queries'
+    int turn_count;
+    int parts = 1; // jobs for one tile and head of keys. Each counts as a head, with a share of the group.
+};
+
 struct Problem {
     Operands sides[SIDE_COUNT];
     AnyView out;
     Tensor segments, lse;
     // Backward only, both [query heads, queries]: lse in base 2, and the sum of out * dout over a head.
     float *log_sums = nullptr, *deltas = nullptr;
+    Sums sums = {};
     int head_size = 0;
     int group = 0;  // query heads for each key head
     int window = 0; // never 0: without one, it spans all keys
@@ -105,7 +115,8 @@ struct Tiling {
     int tile_rows, step_rows;
 };
 
-// Each enqueues the kernel that lists the tiles; backward's also fills log_sums and deltas.
+// Each enqueues the kernel that lists the tiles; backward's also fills log_sums and deltas, and clears the
+// turns.
 void prepare_forward(Problem &problem, int tile_rows, int step_rows, const Launch &launch);
 void prepare_backward(Problem &problem, Tiling queries, Tiling keys, const Launch &launch);
 

@@ -18,6 +18,11 @@ __device__ inline bool elected() {
     return chosen;
 }
 
+// Lets the copy engine and wgmma see what this thread has written to shared memory.
+__device__ inline void publish_to_engines() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 class Barrier {
   public:
     __device__ void initialize(int arrivals) {
@@ -34,6 +39,12 @@ class Barrier {
 
     __device__ void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+
+    __device__ void arrive_as_warp() {
+        __syncwarp();
+        if (elected())
+            arrive();
     }
 
     // Makes the phase wait for this thread's cp.async copies too. It must come before `announce`.
@@ -68,7 +79,7 @@ template <int SLOTS> struct Ring {
             filled[slot].initialize(1);
             released[slot].initialize(reading_threads);
         }
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        publish_to_engines();
     }
 };
 

@@ -53,7 +53,7 @@ struct Band {
     }
 };
 
-__device__ inline Band band_of(const Problem &problem, Side side, const Tile &tile, int link) {
+__device__ inline Band band_of(const Problem &problem, Side side, const Tile &tile, int link, int step_rows) {
     int asking = side == QUERIES ? tile.segment : link, asked = side == QUERIES ? link : tile.segment;
     // A query is (its row - a key's row + shift) positions after that key.
     int shift = inherited_keys(problem, asking, asked);
@@ -62,7 +62,10 @@ __device__ inline Band band_of(const Problem &problem, Side side, const Tile &ti
     int low = side == QUERIES ? tile.start + shift + 1 - problem.window : tile.start - shift;
     int high = low + problem.window;
     Span rows = rows_of(segment_at(problem, link), opposite(side));
-    return {{max(rows.start, low), min(rows.end, tile.rows - 1 + high)}, low, high};
+    // All tiles of keys cut a segment's queries at the same rows, so that they can add up their shares of dq.
+    unsigned skipped = max(low - rows.start, 0);
+    rows.start += side == KEYS ? skipped - skipped % step_rows : skipped;
+    return {{rows.start, min(rows.end, tile.rows - 1 + high)}, low, high};
 }
 
 // Of one step's scores, [tile rows, step rows]: (i, j) counts if j < columns and low <= j - i < high.
@@ -103,8 +106,11 @@ template <Side SIDE> __device__ bool find_job(const Problem &problem, unsigned i
     unsigned count = own.list->count, section_jobs = count * own.section_heads;
     if (index >= count * own.heads)
         return false;
-    job.tile = own.list->tiles()[index % section_jobs / own.section_heads];
-    job.head = index / section_jobs * own.section_heads + index % own.section_heads;
+    unsigned place = index % section_jobs, first = place / own.section_heads & -own.run_tiles;
+    unsigned run = min(own.run_tiles, count - first);
+    place -= first * own.section_heads;
+    job.tile = own.list->tiles()[first + place % run];
+    job.head = index / section_jobs * own.section_heads + place / run;
     job.steps = job.tile.steps * (SIDE == KEYS ? problem.group : 1);
     return true;
 }
@@ -132,7 +138,7 @@ template <Side SIDE> class Walk {
 
   private:
     __device__ void enter_band() {
-        band = band_of(problem, SIDE, tile, link);
+        band = band_of(problem, SIDE, tile, link, step_rows);
         start = band.rows.start + (band.steps(step_rows) - 1) * step_rows;
         segment = link;
         link = link_after(problem, SIDE, tile, link);
