@@ -1,16 +1,16 @@
 """GRPO against TRL's GRPOTrainer, given the answers that qlc sampled. `pytest -s` shows distances."""
 
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 import pytest
-from datasets import Dataset
 from support import reference
 from support.examples import user
 from support.grpo import GAP, GROUP, MAX_NEW_TOKENS, grpo_project, letters, make_prompts, read_samples, size
 from support.pairs import assert_metrics_match
 from support.tiny_model import write_rows
-from transformers import AutoTokenizer
+from support.trainers import TrainerRun
 from trl import GRPOConfig, GRPOTrainer
 
 STEPS, PROMPTS = 20, 4
@@ -39,6 +39,14 @@ def as_text(function):
 class Replaying(GRPOTrainer):
     """It tokenizes the prompts, reads the answers and calls the rewards itself."""
 
+    def __init__(self, ours, **arguments):
+        super().__init__(reward_funcs=[as_text(letters), as_text(size)], **arguments)
+        last = [each for each in read_samples(ours.folder, "eval_samples.jsonl") if each["step"] == STEPS]
+        self.batches = {True: batches_of(read_samples(ours.folder)), False: batches_of(last)}
+
+    def _get_eval_sampler(self, held_out):
+        return np.repeat(range(len(held_out)), GROUP).tolist()
+
     def _generate_single_turn(self, prompt_ids, *_):
         samples = next(self.batches[self.model.training])
         assert [list(ids) for ids in prompt_ids] == [each["prompt_ids"] for each in samples]
@@ -49,51 +57,24 @@ def batches_of(samples):
     return (list(step) for _, step in groupby(samples, lambda each: each["step"]))
 
 
-class TheirRun:
-    def __init__(self, project, ours, held_out, settings):
-        folder, training = project.folder, reference.Training()
-        model = reference.load_adapter(reference.load_base(folder / "model"), folder / "start")
-        config = GRPOConfig(
-            output_dir=folder / "theirs",
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            max_steps=STEPS,
-            per_device_train_batch_size=PROMPTS * GROUP,
-            per_device_eval_batch_size=len(held_out) * GROUP,
-            num_generations=GROUP,
-            max_completion_length=MAX_NEW_TOKENS,
-            reward_weights=[1, -0.25],
-            shuffle_dataset=False,
-            use_bias_correction_kl=False,
-            learning_rate=training.lr,
-            adam_epsilon=training.eps,
-            logging_steps=1,
-            eval_strategy="steps",
-            eval_steps=STEPS,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **{THEIR_NAMES.get(key, key): value for key, value in settings.items()},
-        )
-        trainer = Replaying(
-            model=model,
-            args=config,
-            reward_funcs=[as_text(letters), as_text(size)],
-            train_dataset=Dataset.from_list(project.rows),
-            eval_dataset=Dataset.from_list(held_out),
-            processing_class=AutoTokenizer.from_pretrained(folder / "model"),
-        )
-        trainer._get_eval_sampler = lambda _: np.repeat(range(len(held_out)), GROUP).tolist()
-        last = [each for each in read_samples(ours.folder, "eval_samples.jsonl") if each["step"] == STEPS]
-        trainer.batches = {True: batches_of(read_samples(ours.folder)), False: batches_of(last)}
-        trainer.train()
-        self.steps = [line for line in trainer.state.log_history if "loss" in line]
-        self.evaluations = [line for line in trainer.state.log_history if "eval_loss" in line]
-        self.adapter = reference.adapter_tensors(model)
-
-    def series(self, key):
-        return np.array([line[key] for line in self.steps])
+def their_run(project, ours, held_out, settings):
+    return TrainerRun(
+        project,
+        reference.load_base(project.folder / "model"),
+        partial(Replaying, ours),
+        GRPOConfig,
+        project.rows,
+        held_out,
+        per_device_train_batch_size=PROMPTS * GROUP,
+        per_device_eval_batch_size=len(held_out) * GROUP,
+        eval_steps=STEPS,
+        num_generations=GROUP,
+        max_completion_length=MAX_NEW_TOKENS,
+        reward_weights=[1, -0.25],
+        shuffle_dataset=False,
+        use_bias_correction_kl=False,
+        **{THEIR_NAMES.get(key, key): value for key, value in settings.items()},
+    )
 
 
 @pytest.mark.parametrize(
@@ -122,7 +103,7 @@ def test_the_same_answers_give_trl_s_losses_metrics_and_update(tmp_path, family,
         f"train.eval_every={STEPS}",
         "execution.micro_batch_tokens=100",
     )
-    theirs = TheirRun(project, ours, held_out, settings)
+    theirs = their_run(project, ours, held_out, settings)
     # The loss is a sum of terms of either sign, each about 1, and is 0 for "grpo" without a divergence.
     loss = max(abs(ours.series("loss") - theirs.series("loss")))
     update = reference.distance(ours.adapter, theirs.adapter, project.start)

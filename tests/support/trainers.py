@@ -13,8 +13,9 @@ class TrainerRun:
     """It has the members of a tiny_model.Result that comparisons read."""
 
     def __init__(self, project, base, trainer_class, config_class, rows, held_out, **settings):
+        """`settings` add to the config, or replace what the job gives it."""
         model, training = reference.load_adapter(base, project.folder / "start"), reference.Training()
-        config = config_class(
+        job = dict(
             output_dir=project.folder / "theirs",
             use_cpu=True,
             bf16=False,
@@ -30,16 +31,16 @@ class TrainerRun:
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **settings,
         )
         self.trainer = trainer_class(
             model=model,
-            args=config,
+            args=config_class(**job | settings),
             train_dataset=Dataset.from_list(rows),
             eval_dataset=Dataset.from_list(held_out),
             processing_class=AutoTokenizer.from_pretrained(project.folder / "model"),
         )
-        self.trainer._get_train_sampler = SequentialSampler
+        if getattr(self.trainer.args, "shuffle_dataset", True):  # GRPO's sampler also repeats each prompt
+            self.trainer._get_train_sampler = SequentialSampler
         self.trainer.train()
         self.steps = [line for line in self.trainer.state.log_history if "loss" in line]
         self.evaluations = [line for line in self.trainer.state.log_history if "eval_loss" in line]
