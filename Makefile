@@ -63,7 +63,7 @@ TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(call sources,tests,test_*.c) $(call
 TEST_SUPPORT := $(call objects,$(filter-out %_tool.c,$(call sources,tests/support,*.c)))
 PYTEST = QLC_BUILD=$(abspath $(BUILD)) .venv/$(1)/bin/python -m pytest
 
-.PHONY: all setup programs demo test-programs test test-sanitized fuzzer soak test-cluster test-gpu oracle bench bench-planner bench-cpu bench-start bench-compile bench-fp8 bench-tokenizing lint lint-types format clean
+.PHONY: all setup programs demo test-programs test test-layouts test-sanitized fuzzer soak test-cluster test-gpu oracle bench bench-planner bench-cpu bench-start bench-compile bench-fp8 bench-tokenizing lint lint-types format clean
 all: programs $(MODULES) $(ARROW_MODULE) $(GGML_MODULE)
 programs: $(PROGRAMS) $(MPI_MODULE)
 test-programs: programs $(TEST_PROGRAMS)
@@ -178,6 +178,11 @@ demo: all
 test: all test-programs setup-test
 	@$(MAKE) --silent $(BUILD)/qlc-mpi.so
 	@OMP_NUM_THREADS=2 $(call PYTEST,test) --numprocesses=auto --maxprocesses=8 --dist=worksteal tests/unit tests/e2e
+
+# Each test starts up to 16 ranks, so they run one at a time.
+test-layouts: programs setup-test
+	@$(MAKE) --silent $(BUILD)/qlc-mpi.so
+	@$(call PYTEST,test) tests/layouts
 
 SANITIZED := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 # A finding must not exit with 1, which tests of bad input expect.

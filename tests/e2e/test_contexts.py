@@ -1,4 +1,4 @@
-"""Long examples: their plans, and their tokens divided among CPU ranks. tests/cluster has the whole grid."""
+"""Long examples: their plans, and their tokens divided among CPU ranks. tests/layouts has the whole grid."""
 
 import pytest
 from support.contexts import FEATURES, assert_matches_one_device

@@ -1,4 +1,4 @@
-"""`parallel.expert` on CPU ranks. tests/soak has it beside every axis, choice and family."""
+"""`parallel.expert` on CPU ranks. tests/layouts has it beside every axis, choice and family."""
 
 import pytest
 from support.expert_layouts import mixture_for

@@ -1,4 +1,4 @@
-"""Jobs whose tokens are divided among ranks, each to be compared with the same job on one device."""
+"""Jobs whose tokens or experts ranks divide, each to be compared with the same job on one device."""
 
 import functools
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from support.losses import assert_same_run
 from support.pairs import make_judged, make_pairs
 from support.prefixes import LOSSES, SHARED, related_rows
 from support.scores import HEADS, scoring_project
-from support.tiny_families import DROPOUTS
+from support.tiny_families import DROPOUTS, MIXTURES
 from support.tiny_model import Project, Result, make_long_rows, make_rows
 
 # An epoch of 13 rows ends with a step of one example, which leaves some replicas with none.
@@ -49,18 +49,29 @@ def sharing(family, loss, layout):
     return Trial(family, loss, layout, settings, functools.partial(related_rows, loss), dropout=0)
 
 
+def alone_and_paired(axis, sizes, others=()):
+    beside = [{}, {"data": 2}, {"shard": 2}, {"pipeline": 2}, *others]
+    return [{axis: size} | other for size in sizes for other in beside]
+
+
 # The tiny models have two key heads, so three ranks divide no heads and four outnumber them.
-LAYOUTS = [{"context": ranks} for ranks in (2, 3, 4)]
-LAYOUTS += [{"context": 2, axis: 2} for axis in ("data", "shard", "pipeline")]
+TWO, THREE, FOUR = ({"context": ranks} for ranks in (2, 3, 4))
+CONTEXTS = alone_and_paired("context", (2, 3, 4))
+EXPERTS = alone_and_paired("expert", (2, 4), (TWO, THREE, FOUR))
+EIGHT = {"num_experts": 8, "moe_intermediate_size": 64}
+RECURRENT_EIGHT = {"text_config": MIXTURES["qwen3_5_moe"]["text_config"] | EIGHT}
 GRID = {
     f"{family}, {loss}, {' x '.join(f'{axis} {size}' for axis, size in layout.items())}": Trial(
-        family, loss, layout
+        family, loss, layout, config=config
     )
-    for family in (DENSE, RECURRENT, MIXTURE)
+    for family, config, layouts in [
+        *((family, {}, CONTEXTS) for family in (DENSE, RECURRENT, MIXTURE)),
+        (MIXTURE, EIGHT, EXPERTS),
+        ("qwen3_5_moe", RECURRENT_EIGHT, EXPERTS),
+    ]
     for loss in ("sft", "dpo")
-    for layout in LAYOUTS
+    for layout in layouts
 }
-TWO, THREE = LAYOUTS[:2]
 FEATURES = {
     "dropout in attention": Trial("phi3", "sft", THREE, config=DROPOUTS["phi3"]),
     "learned positions": Trial("gpt2", "sft", TWO, config=DROPOUTS["gpt2"]),
@@ -78,7 +89,7 @@ FEATURES = {
     "frugal": Trial(RECURRENT, "sft", {"context": 2, "pipeline": 2}, (PACKED, *FRUGAL)),
     "streamed": Trial(RECURRENT, "sft", TWO, (PACKED, "execution.stream_weights=true")),
     "unfused": Trial(RECURRENT, "dpo", THREE, (PACKED, "execution.fuse=false")),
-    "fewer tokens than ranks": Trial(RECURRENT, "sft", LAYOUTS[2], (), lambda: make_rows(14, 2, 3)),
+    "fewer tokens than ranks": Trial(RECURRENT, "sft", FOUR, (), lambda: make_rows(14, 2, 3)),
 }
 TRIALS = GRID | FEATURES
 

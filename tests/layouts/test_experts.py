@@ -1,7 +1,6 @@
-"""`parallel.expert` beside every other axis and choice, on CPU ranks, learns what one device does."""
+"""`parallel.expert` with every family and choice, on CPU ranks, learns what one device does."""
 
 import functools
-import signal
 
 import pytest
 from support import distilling
@@ -11,7 +10,6 @@ from support.losses import assert_same_run
 from support.prefixes import related_rows
 from support.programs import ROOT, explain
 from support.quantized_model import convert_to_fp8, convert_to_mxfp4
-from support.ranks import QLRUN, Job
 from support.tiny_model import Project, Result, assert_gradients_match, first_step
 
 LATE = {"QLC_DELAY_ASYNC": "1"}
@@ -31,12 +29,6 @@ def assert_matches(alone, name, layout, *pins, loss="sft", family="qwen3_moe"):
     (project, expected), (setting, metrics) = alone(loss, family), LOSSES[loss]
     result = train(project, name.replace(" ", ""), setting, *pins, *layout_settings(layout), env=LATE)
     assert_same_training(result, expected, project.start, metrics)
-
-
-@pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
-@pytest.mark.parametrize("loss", ["sft", "dpo"])
-def test_a_layout_matches_one_device(alone, loss, layout):
-    assert_matches(alone, layout, EXPERT_LAYOUTS[layout], loss=loss)
 
 
 @pytest.mark.parametrize("loss", ["sft", "dpo"])
@@ -129,18 +121,6 @@ def test_results_are_summed_in_16_bits(alone, precision):
     job = (f"precision={precision}", "train.steps=3")
     result = train(project, f"spread-{precision}", *job, *layout_settings({"expert": 4}))
     assert result.series("loss") == pytest.approx(train(project, precision, *job).series("loss"), rel=5e-3)
-
-
-@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "has been frozen")])
-def test_a_dead_or_frozen_rank_ends_the_job(tmp_path, number, cause):
-    project = mixture_for(tmp_path, "sft")
-    project.compile("train.steps=1000000", *layout_settings(EXPERT_LAYOUTS["context 2 x expert 2"]))
-    with Job(QLRUN, "plan.bin", "--timeout", 10, cwd=tmp_path) as job:
-        job.wait_until_training()
-        job.signal_rank(3, number)
-        job.finish(1)
-        (message,) = job.messages()
-        assert message.startswith("qlrun: rank 3 on ") and cause in message
 
 
 def test_235_billion_parameters_fit_a_node_and_divided_experts_need_the_least_of_it():

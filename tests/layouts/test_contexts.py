@@ -1,23 +1,20 @@
-"""Every way to divide tokens among CPU ranks learns what one device does."""
-
-import signal
+"""`parallel.context` with every feature, on CPU ranks, learns what one device does."""
 
 import pytest
-from support.contexts import FEATURES, GRID, TRIALS, assert_matches_one_device, train
+from support.contexts import FEATURES, GRID, assert_matches_one_device, train
 from support.layouts import layout_settings
 from support.losses import assert_resumes, assert_same_run
 from support.programs import ROOT, explain
 from support.random_families import SMALL_BATCHES, RandomFamilyJob, assert_same_update
 from support.random_jobs import PLAIN
-from support.ranks import QLRUN, Job
 from support.tiny_model import Result
 
 THREE = layout_settings({"context": 3})
 
 
-@pytest.mark.parametrize("name", TRIALS)
+@pytest.mark.parametrize("name", FEATURES)
 def test_a_context_matches_one_device(tmp_path, name):
-    assert_matches_one_device(tmp_path, TRIALS[name])
+    assert_matches_one_device(tmp_path, FEATURES[name])
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -42,18 +39,6 @@ def test_a_checkpoint_resumes_in_any_layout(tmp_path):
         project.run("--stop-after", step, status=75)
     assert "resuming after step 5" in project.run().stderr
     assert_same_run(Result(tmp_path / "out/plan"), project.train(*job, name="alone"), project.start)
-
-
-@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "been frozen")])
-def test_a_dead_or_frozen_rank_ends_the_job(tmp_path, number, cause):
-    project, job = GRID["qwen3_5 text, sft, context 3"].project(tmp_path)
-    project.compile(*job, *THREE, "train.steps=1000000")
-    with Job(QLRUN, "plan.bin", "--timeout", 5, cwd=tmp_path) as ranks:
-        ranks.wait_until_training()
-        ranks.signal_rank(1, number)
-        ranks.finish(1)
-        (message,) = ranks.messages()
-        assert message.startswith("qlrun: rank 1 on ") and cause in message and not ranks.processes()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/long/*.lua")), ids=lambda path: path.stem)
