@@ -10,6 +10,7 @@
 
 #include <string_view>
 
+#include "kernels/cuda/dense/dense.cuh"
 #include "kernels/cuda/grid.cuh"
 #include "kernels/fp8.h"
 #include "kernels/narrow.h"
@@ -282,7 +283,9 @@ static const char *try_library(const matmul_args &op, Scales scales, const Launc
 
 const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
     bool done = false;
-    TRY(try_library(op, {}, launch, done));
+    TRY(dense::try_matmul(op, launch, done));
+    if (!done)
+        TRY(try_library(op, {}, launch, done));
     return done ? nullptr : matmul_plain(op, launch);
 }
 

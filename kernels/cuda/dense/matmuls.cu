@@ -1,0 +1,188 @@
+// The endings of a large matmul: a plain store, and a gate with its narrow matmul.
+#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/attention/hopper.cuh"
+#include "kernels/cuda/dense/pipeline.cuh"
+#include "kernels/cuda/narrow/sums.cuh"
+
+namespace dense {
+
+// As a piece leaves the registers, the next tile's addend takes its place.
+template <class T, bool ADDS> struct Store {
+    using Element = T;
+    using Held = Weights<T, TILE>;
+    static constexpr int PANELS = TILE / PANEL_COLUMNS, PIECES = PANELS + ADDS;
+    CUtensorMap out, addend;
+
+    static DEVICE int first_column(int across, int half) {
+        return across * TILE + half * HALF;
+    }
+
+    DEVICE void hold(const Fragment<TILE> &sums, Held &held) const {
+        UNROLLED for (int s = 0; s < TILE / 16; s++) {
+            held.squares[s] = Pack<T>::rounded(floats_of([&](int i) {
+                float sum = sums.values[2 * s + i / 4][i % 4];
+                return ADDS ? sum + held.squares[s][i] : sum;
+            }));
+        }
+    }
+
+    template <class Port> DEVICE void end(int piece, Held &held, Place place, Place next, Port &port) const {
+        if (ADDS && piece > 0 && next.row >= 0) {
+            const Piece added = port.receive();
+            UNROLLED for (int i = 0; i < PANEL_SQUARES; i++) {
+                const auto square = square_at<SquareUse::LEFT>(added, 0, 16 * i);
+                memcpy(&held.squares[(piece - 1) * PANEL_SQUARES + i], &square, sizeof(Pack<T>));
+            }
+        }
+        if (piece < PANELS && place.row >= 0)
+            port.store(out, place.row, place.across * TILE + piece * PANEL_COLUMNS,
+                       [&](int i) { return held.squares[piece * PANEL_SQUARES + i]; });
+        if (ADDS && piece < PANELS && next.row >= 0)
+            port.request(addend, next.row, next.across * TILE + piece * PANEL_COLUMNS);
+    }
+};
+
+// A tile has HALF columns of gate, and then the same of up. A strip's narrow sums go to scratch.
+template <class T> struct Gate {
+    using Element = T;
+    struct Held : Weights<T, TILE> {
+        float narrow[2][4];
+    };
+    static constexpr int PANELS = HALF / PANEL_COLUMNS, PIECES = 3 * PANELS;
+    CUtensorMap halves[2], out, factor;
+    float4 *squares; // [strips, squares_down]; null without a narrow matmul
+    int squares_down, strip;
+    Curve<T> curve;
+
+    static DEVICE int first_column(int across, int) {
+        return across * HALF;
+    }
+
+    DEVICE void hold(const Fragment<TILE> &sums, Held &held) const {
+        held.pack(sums);
+    }
+
+    template <class Port> DEVICE void end(int piece, Held &held, Place place, Place, Port &port) const {
+        if (place.row < 0)
+            return;
+        int panel = piece / 3, part = piece % 3, column = place.across * HALF + panel * PANEL_COLUMNS;
+        auto square = [&](int half, int i) {
+            return held.squares[(half * PANELS + panel) * PANEL_SQUARES + i];
+        };
+        if (part == 0 && squares)
+            port.request(factor, 0, column);
+        if (part < 2)
+            return port.store(halves[part], place.row, column, [&](int i) { return square(part, i); });
+        const Piece factors = squares ? port.receive() : Piece{};
+        port.store(out, place.row, column, [&](int i) {
+            const Pack<T> gates = square(0, i), ups = square(1, i);
+            auto gated = Pack<T>::rounded(floats_of([&](int j) { return curve.value(gates[j]) * ups[j]; }));
+            if (squares)
+                multiply_squares<T>(held.narrow[0], held.narrow[1], left_square(gated.words),
+                                    square_at<SquareUse::RIGHT_TRANSPOSED>(factors, 0, 16 * i));
+            return gated;
+        });
+        if (piece < PIECES - 1 || !squares || (place.across + 1) % strip)
+            return;
+        int index = place.across / strip * squares_down + place.row / FRAGMENT_ROWS;
+        UNROLLED for (int i = 0; i < 2; i++) {
+            float(&sums)[4] = held.narrow[i];
+            squares[index * SQUARE_VECTORS + i * WARP + threadIdx.x % WARP] = {sums[0], sums[1], sums[2],
+                                                                               sums[3]};
+            sums[0] = sums[1] = sums[2] = sums[3] = 0;
+        }
+    }
+};
+
+namespace {
+
+constexpr int LONGEST_STRIP = 8;
+
+bool mappable(const Tensor &t, Dtype dtype) {
+    return t.dtype == dtype && rows_aligned(t) && t.columns % PACK == 0 && t.rows > 1 && t.columns > 0 &&
+           t.stride >= t.columns && std::max(t.rows, t.stride) < 1 << 24;
+}
+
+bool suits(const matmul_args &op, const Launch &launch) {
+    Dtype dtype = op.a.dtype;
+    return !op.transpose_a && op.alpha == 1 && dtype != DTYPE_F32 && mappable(op.a, dtype) &&
+           mappable(op.b, dtype) && mappable(op.out, dtype) && !portable_kernels_forced() &&
+           attention::hopper_available(launch);
+}
+
+template <class T, bool ADDS>
+const char *launch_plain(const matmul_args &op, const Schedule &schedule, const Launch &launch) {
+    Store<T, ADDS> store = {};
+    TRY(map_pieces(op.out, store.out));
+    if (ADDS)
+        TRY(map_pieces(op.addend, store.addend));
+    return op.transpose_b ? launch_pairs<true>(op.a, {op.b, op.b}, schedule, store, launch)
+                          : launch_pairs<false>(op.a, {op.b, op.b}, schedule, store, launch);
+}
+
+template <class T>
+const char *launch_gated(const matmul_args &op, const gated_narrow_args &gate, const Schedule &schedule,
+                         const Launch &launch) {
+    int squares_down = schedule.down * TILE / FRAGMENT_ROWS;
+    float4 *squares = gate.a.columns ? (float4 *)gate.scratch.data : nullptr;
+    Gate<T> ending = {{}, {}, {}, squares, squares_down, schedule.strip, Curve<T>(gate.function)};
+    TRY(map_pieces(gate.gate, ending.halves[0]));
+    TRY(map_pieces(gate.up, ending.halves[1]));
+    TRY(map_pieces(gate.out, ending.out));
+    if (squares)
+        TRY(map_pieces(gate.a, ending.factor));
+    int64_t width = gate.out.columns;
+    TRY(launch_pairs<true>(op.a, {some_rows(op.b, 0, width), some_rows(op.b, width, width)}, schedule, ending,
+                           launch));
+    Sums sums((float)gate.alpha);
+    if (squares)
+        sums.add(gate.narrow, true, squares, schedule.across, squares_down);
+    return add_up(sums, launch);
+}
+
+// Of the processors' time, the share that goes to columns and rows that exist.
+double useful_share(const Tensor &out, const Schedule &schedule, const Launch &launch) {
+    double tiles = (double)rounds_of(schedule, launch) * schedule.strip * (launch.processors / PAIR);
+    return tuning.on & 4 ? 1 : (double)out.rows * (double)out.columns / (tiles * TILE * TILE);
+}
+
+} // namespace
+
+const char *try_matmul(const matmul_args &op, const Launch &launch, bool &done) {
+    bool adds = op.addend.columns > 0;
+    if (!(tuning.on & 1) || !suits(op, launch) || op.a.dtype != DTYPE_BF16 ||
+        (adds && !mappable(op.addend, op.a.dtype)))
+        return nullptr;
+    Schedule schedule = schedule_of(op.out.rows, divide_up(op.out.columns, TILE), 1);
+    if (useful_share(op.out, schedule, launch) < 0.94)
+        return nullptr;
+    done = true;
+    return adds ? launch_plain<bf16, true>(op, schedule, launch)
+                : launch_plain<bf16, false>(op, schedule, launch);
+}
+
+const char *try_gated(const matmul_args &op, const gated_narrow_args &gate, const Launch &launch,
+                      bool &done) {
+    Dtype dtype = op.a.dtype;
+    if (!(tuning.on & 2) || !suits(op, launch) || !mappable(gate.out, dtype))
+        return nullptr;
+    int64_t tiles = divide_up(gate.out.columns, HALF), strips = tiles;
+    if (gate.a.columns) {
+        strips = gate.scratch.columns / (divide_up(op.a.rows, TILE) * TILE / FRAGMENT_ROWS * SQUARE_BYTES);
+        if (strips == 0 || !mappable(gate.a, dtype) || gate.a.rows > SLICE_RANKS)
+            return nullptr;
+    }
+    Schedule schedule = schedule_of(op.a.rows, tiles, std::max(tuning.strip, (int)divide_up(tiles, strips)));
+    for (int strip = schedule.strip + 1; !tuning.strip && strip <= LONGEST_STRIP;
+         strip++) { // longer ones leave fewer sums
+        Schedule longer = schedule_of(op.a.rows, tiles, strip);
+        if (rounds_of(longer, launch) * strip <= rounds_of(schedule, launch) * schedule.strip)
+            schedule = longer;
+    }
+    if (useful_share(op.out, schedule, launch) < 0.88)
+        return nullptr;
+    done = true;
+    return (dtype == DTYPE_BF16 ? launch_gated<bf16> : launch_gated<f16>)(op, gate, schedule, launch);
+}
+
+} // namespace dense
