@@ -30,8 +30,8 @@ static inline Tensor stack_shape(const grouped_matmul_args *op, int64_t inner) {
 
 // The launch that would dequantize the stack. Its `out` is only a shape.
 static inline dequantize_nf4_args stack_source_of(const grouped_matmul_args *op) {
-    dequantize_nf4_args source = {op->stack, op->scales, op->group_scales, op->offset,
-                                  stack_shape(op, op->a.columns)};
+    dequantize_nf4_args source = {
+        op->stack, op->scales, op->group_scales, op->offset, stack_shape(op, op->a.columns), 0};
     return source;
 }
 

@@ -143,7 +143,7 @@ static inline dequantize_nf4_args nf4_source_of(const nf4_to_fp8_args *op) {
     int64_t rows = op->transpose ? op->out.columns : op->out.rows;
     int64_t columns = op->transpose ? op->out.rows : op->out.columns;
     dequantize_nf4_args source = {
-        op->codes, op->scales, op->group_scales, op->offset, {NULL, rows, columns, columns, DTYPE_F32}};
+        op->codes, op->scales, op->group_scales, op->offset, {NULL, rows, columns, columns, DTYPE_F32}, 0};
     return source;
 }
 

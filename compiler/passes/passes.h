@@ -141,7 +141,7 @@ PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, 
 PassFunction skip_rows, fuse_narrow, fuse_encoding;
 PassFunction expand_decoding, expand, unpack_weights, hoist_constants;
 // sampling/
-PassFunction add_sampling, add_caches, size_sampling;
+PassFunction widen_stream, match_weights, add_sampling, add_caches, size_sampling;
 // parallel/
 PassFunction divide_tokens, divide_experts, partition, add_reductions, add_exchanges, bundle_weights,
     shard_weights, overlap_reductions, queue_collectives, add_slots;
@@ -166,6 +166,11 @@ View *slope_of(Instruction *instruction);
 
 // Whether it could run on some of the rows alone, or has none that follow a count.
 bool works_by_rows(const Instruction *instruction);
+
+// These two ops have the same fields.
+static inline bool dequantizes_four_bits(const Instruction *instruction) {
+    return instruction->op == OP_dequantize_nf4 || instruction->op == OP_dequantize_fp4;
+}
 
 // Whether it makes part of one matmul's weights from what loading left, and so could be done then.
 bool dequantizes_for_matmul(const Graph *graph, const Instruction *instruction);

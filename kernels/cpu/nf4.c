@@ -68,10 +68,16 @@ static float block_scale(const dequantize_nf4_args *args, int64_t block) {
                         *f32_row(&args->offset, 0));
 }
 
+static float factor_of(const dequantize_nf4_args *args, float value) {
+    if (args->round_factors)
+        span_round(args->out.dtype, &value, 1);
+    return value;
+}
+
 // Dequantizes `count` elements of one block, from element `first` of the flattened matrix.
 static void dequantize_part(const Nf4Reader *reader, int64_t first, int64_t count, float *out) {
     const uint8_t *codes = (const uint8_t *)reader->args->codes.data + first / 2;
-    float scale = block_scale(reader->args, first / NF4_BLOCK);
+    float scale = factor_of(reader->args, block_scale(reader->args, first / NF4_BLOCK));
     if (count == NF4_BLOCK) {
 #pragma GCC unroll 32
         for (int i = 0; i < NF4_BLOCK / 2; i++)
@@ -85,8 +91,8 @@ static void dequantize_part(const Nf4Reader *reader, int64_t first, int64_t coun
 void nf4_reader_init(Nf4Reader *reader, const dequantize_nf4_args *args, Levels levels) {
     reader->args = args;
     for (int byte = 0; byte < 256; byte++)
-        reader->pairs[byte] =
-            (LevelPair){four_bit_level(levels, byte >> 4), four_bit_level(levels, byte & 15)};
+        reader->pairs[byte] = (LevelPair){factor_of(args, four_bit_level(levels, byte >> 4)),
+                                          factor_of(args, four_bit_level(levels, byte & 15))};
 }
 
 void nf4_read_span(const Nf4Reader *reader, Span span, float *out) {
@@ -112,6 +118,7 @@ void cpu_dequantize_nf4(const dequantize_nf4_args *args) {
 }
 
 void cpu_dequantize_fp4(const dequantize_fp4_args *args) {
-    dequantize(&(dequantize_nf4_args){args->codes, args->scales, args->group_scales, args->offset, args->out},
+    dequantize(&(dequantize_nf4_args){args->codes, args->scales, args->group_scales, args->offset, args->out,
+                                      args->round_factors},
                LEVELS_FP4);
 }

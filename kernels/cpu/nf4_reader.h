@@ -9,7 +9,7 @@
 typedef float LevelPair __attribute__((vector_size(2 * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 typedef struct {
-    const dequantize_nf4_args *args; // of whose `out` only the shape counts
+    const dequantize_nf4_args *args; // of whose `out` only the shape and type count
     LevelPair pairs[256];
 } Nf4Reader;
 

@@ -62,11 +62,13 @@ static inline void add_if_present(const Tensor *addend, Span span, float *values
 
 VECTORIZED static void normalize(const Run *run) {
     const rmsnorm_args *norm = run->norm;
+    bool rounds =
+        !norm->centered && !norm->plus_one && !(norm->x.dtype == DTYPE_F32 && norm->out.dtype == DTYPE_BF16);
     float buffer[SPAN];
     FOR_EACH_SPAN(span, run) {
         float *values = span_target(&norm->out, span, buffer);
         span_scale(read_centered(run, span, buffer), span.count, (float)run->inverse_rms, values);
-        if (!norm->centered && !norm->plus_one)
+        if (rounds)
             span_round(norm->out.dtype, values, span.count);
         apply_weight(run, span, values, values);
         add_if_present(&norm->shift, span, values);

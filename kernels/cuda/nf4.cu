@@ -69,13 +69,12 @@ __global__ void __launch_bounds__(BLOCK_THREADS) dequantize_kernel(Quantized wei
         scales[turn] = weights.scale<DOUBLE>((uint64_t)pack * PACK);
     }
     if (threadIdx.x < NF4_LEVELS)
-        levels[threadIdx.x] = four_bit_level(weights.levels, threadIdx.x);
+        levels[threadIdx.x] = weights.rounded(four_bit_level(weights.levels, threadIdx.x));
     __syncthreads();
     UNROLLED for (int turn = 0; turn < PACKS_PER_THREAD; turn++) {
         uint32_t pack = first + turn * BLOCK_THREADS;
-        auto weight = [&](int i) {
-            return levels[(words[turn] >> code_shift(i)) % NF4_LEVELS] * scales[turn];
-        };
+        float scale = weights.rounded(scales[turn]);
+        auto weight = [&](int i) { return levels[(words[turn] >> code_shift(i)) % NF4_LEVELS] * scale; };
         if (pack < packs)
             out.store(pack / row_packs, (int64_t)(pack % row_packs) * PACK, floats_of(weight));
     }
@@ -137,5 +136,6 @@ const char *cuda_dequantize_nf4(const dequantize_nf4_args &op, const Launch &lau
 }
 
 const char *cuda_dequantize_fp4(const dequantize_fp4_args &op, const Launch &launch) {
-    return dequantize({op.codes, op.scales, op.group_scales, op.offset, op.out}, LEVELS_FP4, launch);
+    return dequantize({op.codes, op.scales, op.group_scales, op.offset, op.out, op.round_factors}, LEVELS_FP4,
+                      launch);
 }

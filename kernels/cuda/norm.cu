@@ -148,7 +148,7 @@ template <class X, class Y, bool CENTERED> struct Norm {
 
     DEVICE void write(int64_t row, int64_t column, const Pack<X> &xs, const Pack<W> &weights) const {
         Floats values = centered(xs, column), unit = floats_of([&](int i) { return values[i] * inverse; });
-        if (!CENTERED && !plus_one)
+        if (!CENTERED && !plus_one && !(std::is_same_v<X, float> && std::is_same_v<Y, bf16>))
             unit = Pack<Y>::rounded(unit).widened();
         Pack<Y> shifts = shift.columns > 0 ? shift.load(row, column) : Pack<Y>{};
         out.store(row, column,
@@ -228,8 +228,8 @@ const char *normalize(const rmsnorm_args &op, const rmsnorm_backward_args *gradi
     if (op.x.rows == 0)
         return nullptr;
     if (op.x.dtype != (gradient ? gradient->dy : op.out).dtype)
-        (op.x.dtype == DTYPE_F32 ? start<float, f16, false, RowSubgroup>
-                                 : start<f16, float, false, RowSubgroup>)(op, gradient, launch);
+        (op.x.dtype == DTYPE_F32 ? start<float, T, false, RowSubgroup>
+                                 : start<T, float, false, RowSubgroup>)(op, gradient, launch);
     else if (op.centered)
         start<T, T, true, RowSubgroup>(op, gradient, launch);
     else if (op.weight.columns < op.x.columns)
@@ -242,9 +242,9 @@ const char *normalize(const rmsnorm_args &op, const rmsnorm_backward_args *gradi
 } // namespace
 
 const char *cuda_rmsnorm(const rmsnorm_args &op, const Launch &launch) {
-    return FOR_FLOAT_TYPE(op.x.dtype, normalize, op, nullptr, launch);
+    return FOR_FLOAT_TYPE(op.weight.dtype, normalize, op, nullptr, launch);
 }
 
 const char *cuda_rmsnorm_backward(const rmsnorm_backward_args &op, const Launch &launch) {
-    return FOR_FLOAT_TYPE(op.x.dtype, normalize, rmsnorm_forward_of(&op), &op, launch);
+    return FOR_FLOAT_TYPE(op.weight.dtype, normalize, rmsnorm_forward_of(&op), &op, launch);
 }

@@ -13,7 +13,8 @@ static inline dequantize_nf4_args linear_part(const decode_linear_args *op, int 
     const Tensor *own = (const Tensor *)op + FIRST_PART_OPERAND + (int64_t)part * PART_OPERANDS;
     int64_t columns = op->x.columns;
     dequantize_nf4_args source = {
-        own[0], own[1], own[2], own[3], {NULL, 2 * own[0].columns / columns, columns, columns, op->x.dtype}};
+        own[0], own[1], own[2], own[3], {NULL, 2 * own[0].columns / columns, columns, columns, op->x.dtype},
+        1};
     return source;
 }
 

@@ -21,8 +21,8 @@ static const char *check_parts(const decode_linear_args *args) {
             return broken;
         outputs += part.out.rows;
     }
-    REQUIRE(is(args->out, args->x.dtype, args->x.rows, outputs) && outputs <= MAX_SIDE,
-            "out must have x's rows and type, and a column for each row of the parts, up to 2^20");
+    REQUIRE(is(args->out, args->out.dtype, args->x.rows, outputs) && outputs <= MAX_SIDE,
+            "out must have x's rows, and a column for each row of the parts, up to 2^20");
     return NULL;
 }
 
@@ -42,6 +42,7 @@ const char *check_decode_linear(const decode_linear_args *args) {
                  b.columns <= MAX_SIDE && is(args->a, x.dtype, linear_parts(args) * b.columns, x.columns)),
             "b must be [out's columns, rank] and a [parts * rank, x's columns], for a multiple of 8");
     REQUIRE(!present(args->bias) || is(args->bias, x.dtype, 1, out.columns), "bias must be one row of out");
+    REQUIRE(out.dtype == x.dtype || out.dtype == DTYPE_F32, "out must have x's type or be f32");
     REQUIRE(absent_or_alike(args->addend, out), "addend must have out's shape and type");
     return check_parts(args);
 }

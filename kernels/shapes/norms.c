@@ -1,17 +1,13 @@
 // Checks of the norms.
 #include "kernels/shapes/rules.h"
 
-static bool is_f16_beside_f32(Tensor a, Tensor b) {
-    return (a.dtype == DTYPE_F16 && b.dtype == DTYPE_F32) || (a.dtype == DTYPE_F32 && b.dtype == DTYPE_F16);
-}
-
 const char *check_rmsnorm(const rmsnorm_args *args) {
     Tensor x = args->x, weight = args->weight, out = args->out;
-    bool mixed = !args->centered && is_f16_beside_f32(x, out);
+    bool mixed = !args->centered && is_float(out) && (x.dtype == DTYPE_F32) != (out.dtype == DTYPE_F32);
     bool by_heads = !args->centered && !mixed && splits_into_heads(x, weight.columns);
     REQUIRE(is_float(x) && same_shape(x, out) && (x.dtype == out.dtype || mixed),
-            "x and out must have one shape and one float type or, unless centered, be f16 and f32");
-    REQUIRE(is(weight, mixed ? DTYPE_F16 : x.dtype, 1, by_heads ? weight.columns : x.columns),
+            "x and out must have one shape and one float type or, unless centered, be 16-bit and f32");
+    REQUIRE(is(weight, x.dtype == DTYPE_F32 ? out.dtype : x.dtype, 1, by_heads ? weight.columns : x.columns),
             "weight must have the narrower type, and be [1, columns] or, unless centered or mixed, "
             "[1, head size]");
     REQUIRE(absent_or_alike(args->shift, out), "shift must have out's shape and type");

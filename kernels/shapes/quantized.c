@@ -34,6 +34,7 @@ const char *check_quantize_scales(const quantize_scales_args *args) {
 const char *check_dequantize_nf4(const dequantize_nf4_args *args) {
     bool twice = present(args->group_scales);
     REQUIRE(twice == present(args->offset), "group_scales and offset must come together");
+    REQUIRE(is_flag(args->round_factors), "round_factors must be 0 or 1");
     const char *broken = quantized(args->out, args->codes, args->scales, twice ? DTYPE_U8 : DTYPE_F32);
     return broken || !twice ? broken : double_quantized(args->scales, args->group_scales, args->offset);
 }
@@ -43,8 +44,8 @@ const char *check_quantize_fp4(const quantize_fp4_args *args) {
 }
 
 const char *check_dequantize_fp4(const dequantize_fp4_args *args) {
-    return check_dequantize_nf4(
-        &(dequantize_nf4_args){args->codes, args->scales, args->group_scales, args->offset, args->out});
+    return check_dequantize_nf4(&(dequantize_nf4_args){args->codes, args->scales, args->group_scales,
+                                                       args->offset, args->out, args->round_factors});
 }
 
 static const char *quantized_by_rows(Tensor matrix, Tensor codes, Tensor scales) {

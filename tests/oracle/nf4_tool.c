@@ -21,7 +21,7 @@ static bool save_quantized(Tensor x, Error *error) {
     cpu_quantize_nf4(&(quantize_nf4_args){x, codes, scales});
     cpu_quantize_scales(&(quantize_scales_args){scales, scale_codes, group_scales, offset});
     cpu_dequantize_nf4(&(dequantize_nf4_args){codes, scales, .out = once});
-    cpu_dequantize_nf4(&(dequantize_nf4_args){codes, scale_codes, group_scales, offset, twice});
+    cpu_dequantize_nf4(&(dequantize_nf4_args){codes, scale_codes, group_scales, offset, twice, 0});
     return save("codes", codes, error) && save("scales", scales, error) &&
            save("scale_codes", scale_codes, error) && save("group_scales", group_scales, error) &&
            save("offset", offset, error) && save("dequantized", once, error) &&

@@ -158,9 +158,9 @@ TEST(ops_without_a_kernel_are_checked_too) {
 }
 
 // A norm's last case has f16 x and f32 out.
-TEST(a_norm_mixes_only_f16_and_f32_in_whole_rows_that_are_not_centered) {
-    CHECK_REFUSED(rmsnorm, x.dtype = DTYPE_BF16, "be f16 and f32");
-    CHECK_REFUSED(rmsnorm, centered = 1, "be f16 and f32");
+TEST(a_norm_mixes_only_16_bits_and_f32_in_whole_rows_that_are_not_centered) {
+    CHECK_REFUSED(rmsnorm, out.dtype = DTYPE_BF16, "be 16-bit and f32");
+    CHECK_REFUSED(rmsnorm, centered = 1, "be 16-bit and f32");
     CHECK_REFUSED(rmsnorm, weight.dtype = DTYPE_F32, "narrower type");
     CHECK_REFUSED(rmsnorm, weight.columns = 8, "narrower type");
     CHECK_REFUSED(rmsnorm, shift.dtype = DTYPE_F16, "out's shape and type");

@@ -60,7 +60,7 @@ static View emit_blocks(Expander *expander, const BlockMatmul *matmul) {
 // `wide` and `narrow` side by side. A value that other regions see keeps its own buffer, unless it is a
 // gradient, since a forward buffer is saved or made again by the region that writes it.
 static View beside(Graph *graph, View wide, View narrow, bool backward) {
-    bool is_own = regions_writer(graph, wide) == graph->site.region;
+    bool is_own = !backward && regions_writer(graph, wide) == graph->site.region;
     FOR_EACH (read, uses_reads(&graph->uses, wide))
         is_own &= read->instruction->region == graph->site.region;
     if (!graph_is_movable(graph, wide) || !(is_own || backward)) {

@@ -5,7 +5,7 @@
 #include "kernels/nf4.h"
 
 static bool is_computed(const Graph *graph, View value) {
-    return !value.buffer || graph_buffer(graph, value)->dtype == graph->compute;
+    return graph_buffer(graph, value)->dtype == graph->compute;
 }
 
 static bool suits(const Graph *graph, const linear_fields *op) {
@@ -18,8 +18,7 @@ static bool suits(const Graph *graph, const linear_fields *op) {
             return false;
     }
     return (first.format == FORMAT_NF4 || first.format == FORMAT_FP4) && !op->offsets.buffer &&
-           op->x.columns % NF4_BLOCK == 0 && is_computed(graph, op->x) && is_computed(graph, op->out) &&
-           is_computed(graph, op->addend);
+           op->x.columns % NF4_BLOCK == 0 && is_computed(graph, op->x);
 }
 
 // Takes in the norm or the gate that serves this layer alone.

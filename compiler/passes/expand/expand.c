@@ -4,6 +4,14 @@
 #include "compiler/passes/expand/block.h"
 #include "compiler/passes/expand/grouped.h"
 
+static View as_type(Graph *graph, View x, Dtype dtype) {
+    if (graph_buffer(graph, x)->dtype == dtype)
+        return x;
+    View converted = graph_temporary(graph, dtype, x);
+    EMIT(graph, copy, .x = x, .out = converted);
+    return converted;
+}
+
 // ---- Forward
 
 static View emit_dropped(Graph *graph, View x, View keys, const LowRank *term, View addend) {
@@ -41,8 +49,9 @@ static void expand_forward(Expander *expander, linear_fields op) {
                                    : SAME_SCALE)
         emit_narrow(expander, &op, run, columns_of(narrow, run));
     if (first->bias) {
-        View biases = graph_parameter(graph, first->bias)->value;
-        y = graph_sum(graph, y, view_repeated(view_columns(biases, 0, op.out.columns), op.out));
+        View biases = view_columns(graph_parameter(graph, first->bias)->value, 0, op.out.columns);
+        y = graph_sum(graph, y,
+                      view_repeated(as_type(graph, biases, graph_buffer(graph, op.out)->dtype), op.out));
     }
     if (first->weight)
         y = emit_block_matmul(
@@ -144,6 +153,7 @@ static void expand_backward(Expander *expander, linear_backward_fields op) {
     Graph *graph = expander->graph;
     const Linear *linear = graph_linear(graph, op.index);
     Terms all = terms_of(graph, linear);
+    op.dy = as_type(graph, op.dy, graph->compute); // that of an fp32 result
     View du = emit_narrow_gradient(expander, &op, all);
     if (op.dx.buffer)
         emit_input_gradient(expander, &op, all, du);

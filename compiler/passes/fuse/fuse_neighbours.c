@@ -84,7 +84,7 @@ static const Instruction *staged_just_before(const Pass *pass, const Instruction
 void share_weights(Pass *pass) {
     FOR_EACH (staging, pass->graph->program.instructions) {
         if (!op_is(staging->op, STAGES_WEIGHTS) || staging->block == BLOCK_LOAD ||
-            OPS[staging->op].attribute_count)
+            (OPS[staging->op].attribute_count && !dequantizes_four_bits(staging)))
             continue;
         int out = op_operand_named(staging->op, "out");
         const Instruction *first =

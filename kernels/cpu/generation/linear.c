@@ -38,7 +38,7 @@ static void multiply_tile(const decode_linear_args *args, const Part *part, int6
         Tensor right = tile_over(count, left.columns, &right_buffer);
         for (int64_t i = 0; i < count; i++) {
             nf4_read_span(&part->reader, (Span){first + i, inner, right.columns}, f32_row(&right, i));
-            span_round(out.dtype, f32_row(&right, i), right.columns);
+            span_round(args->x.dtype, f32_row(&right, i), right.columns);
         }
         tile_matmul(1, left, PLAIN, right, TRANSPOSED, 1, sums);
     }

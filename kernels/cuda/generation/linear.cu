@@ -9,20 +9,20 @@ const char *plain_part(const decode_linear_args &op, int index, int64_t first_co
     dequantize_nf4_args source = linear_part(&op, index);
     Quantized weights(source, op.fp4 ? LEVELS_FP4 : LEVELS_NF4);
     AnyView narrow(linear_scratch(&op).narrow), b(op.b), bias(op.bias), addend(op.addend), out(op.out);
-    return for_each_in_warps(launch, source.out.rows, y.rows,
-                             [=] __device__(int64_t output, int64_t row, int lane) {
-                                 int64_t column = first_column + output;
-                                 float sum = 0;
-                                 for (int64_t inner = lane; inner < y.columns; inner += WARP)
-                                     sum += y.get(row, inner) * weights.value(output * y.columns + inner);
-                                 for (int64_t inner = lane; inner < b.columns; inner += WARP)
-                                     sum += narrow.get(row, index * b.columns + inner) * b.get(column, inner);
-                                 sum = warp_reduce(sum, Sum());
-                                 if (lane == 0)
-                                     out.set(row, column,
-                                             sum + (bias.columns ? bias.get(0, column) : 0) +
-                                                 (addend.columns ? addend.get(row, column) : 0));
-                             });
+    return for_each_in_warps(
+        launch, source.out.rows, y.rows, [=] __device__(int64_t output, int64_t row, int lane) {
+            int64_t column = first_column + output;
+            float sum = 0;
+            for (int64_t inner = lane; inner < y.columns; inner += WARP)
+                sum += y.get(row, inner) * weights.rounded(weights.value(output * y.columns + inner));
+            for (int64_t inner = lane; inner < b.columns; inner += WARP)
+                sum += narrow.get(row, index * b.columns + inner) * b.get(column, inner);
+            sum = warp_reduce(sum, Sum());
+            if (lane == 0)
+                out.set(row, column,
+                        sum + (bias.columns ? bias.get(0, column) : 0) +
+                            (addend.columns ? addend.get(row, column) : 0));
+        });
 }
 
 const char *plain(const decode_linear_args &op, const Launch &launch) {

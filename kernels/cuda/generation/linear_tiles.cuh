@@ -16,20 +16,30 @@ struct Part {
     int rows, first_column, first_tile;
 };
 
+template <class T> DEVICE Pack<T> &pack_at(const Tensor &matrix, int row, int column) {
+    return (Pack<T> &)((T *)matrix.data)[row * matrix.stride + column];
+}
+
 // Where results go. Every row of these is aligned.
 template <class T> struct Output {
-    View<T> bias, addend, out;
+    View<T> bias;
+    Tensor addend, out; // of T, or f32
     Partials partials;
     int rows, row_packs, splits;
 
     DEVICE Floats added_at(int token, int column) const {
         Pack<T> biases = bias.columns ? (const Pack<T> &)bias.data[column] : Pack<T>{};
-        Pack<T> addends = addend.columns ? (const Pack<T> &)addend.at(token, column) : Pack<T>{};
+        Floats addends = !addend.columns             ? Floats{}
+                         : addend.dtype == DTYPE_F32 ? pack_at<float>(addend, token, column).widened()
+                                                     : pack_at<T>(addend, token, column).widened();
         return floats_of([&](int i) { return biases[i] + addends[i]; });
     }
 
     DEVICE void store(int token, int column, const Floats &values) const {
-        (Pack<T> &)out.at(token, column) = Pack<T>::rounded(values);
+        if (out.dtype == DTYPE_F32)
+            pack_at<float>(out, token, column) = Pack<float>::rounded(values);
+        else
+            pack_at<T>(out, token, column) = Pack<T>::rounded(values);
     }
 };
 
@@ -361,8 +371,7 @@ const char *multiply_in(const decode_linear_args &op, int blocks, const Launch &
     int64_t most = std::max<int64_t>(1, std::min({blocks / (tiles * token_tiles), room, stages}));
     int splits = (int)divide_up(stages, divide_up(stages, most)); // more would not shorten the longest
     Partials partials = {(float4 *)((char *)op.scratch.data + scratch.least_bytes), (int)(results / PACK)};
-    Output<T> output = {view<T>(op.bias), view<T>(op.addend), view<T>(op.out), partials,
-                        (int)op.x.rows,   column / PACK,      splits};
+    Output<T> output = {view<T>(op.bias), op.addend, op.out, partials, (int)op.x.rows, column / PACK, splits};
     Multiplication<T, Tiles> problem = {{},
                                         {output,
                                          {parts[0], parts[1], parts[2]},

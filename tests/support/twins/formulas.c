@@ -179,7 +179,8 @@ static Moments moments_of(const rmsnorm_values *v, int64_t first) {
 }
 
 FORMULA(rmsnorm) {
-    bool rounds = v->out.dtype != DTYPE_F32 && !v->centered && !v->plus_one;
+    bool rounds = v->out.dtype != DTYPE_F32 && !v->centered && !v->plus_one &&
+                  !(v->x.dtype == DTYPE_F32 && v->out.dtype == DTYPE_BF16);
     for (int64_t first = 0; first < elements(v->out); first += v->weight.columns) {
         Moments run = moments_of(v, first);
         EACH_ELEMENT (i, v->weight) {

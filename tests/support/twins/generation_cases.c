@@ -57,7 +57,7 @@ static Arguments linear_of(const Layer *layer, Dtype type, int option, int turn)
             own[2] = shaped(DTYPE_F32, 1, divide_up(blocks, NF4_GROUP)), own[3] = shaped(DTYPE_F32, 1, 1);
     }
     decode_linear_args *op = &args.decode_linear;
-    op->out = shaped(type, x.rows, outputs);
+    op->out = shaped(turn % 7 < 2 ? DTYPE_F32 : type, x.rows, outputs);
     op->bias = turn % 3 == 1 ? shaped(type, 1, outputs) : ABSENT;
     op->addend = turn % 2 ? op->out : ABSENT;
     if (turn % 5 != 3)

@@ -29,9 +29,10 @@ void formula_decode_linear(const decode_linear_values *v) {
     int64_t rank = v->b.columns;
     for (int64_t part = 0, column = 0; column < v->out.columns; part++) {
         const Matrix *own = (const Matrix *)v + FIRST_PART_OPERAND + part * PART_OPERANDS;
-        Matrix weights = rounded_result(v->fp4 ? OP_dequantize_fp4 : OP_dequantize_nf4,
-                                        (Values){.operands = {own[0], own[1], own[2], own[3]}}, y.dtype,
-                                        2 * own[0].columns / y.columns, y.columns);
+        Matrix weights =
+            rounded_result(v->fp4 ? OP_dequantize_fp4 : OP_dequantize_nf4,
+                           (Values){.dequantize_nf4 = {own[0], own[1], own[2], own[3], .round_factors = 1}},
+                           y.dtype, 2 * own[0].columns / y.columns, y.columns);
         for (int64_t output = 0; output < weights.rows; output++, column++)
             for (int64_t row = 0; row < y.rows; row++) {
                 double sum = dot(&AT(y, row, 0), &AT(weights, output, 0), y.columns);

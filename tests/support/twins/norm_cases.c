@@ -59,7 +59,7 @@ static const Family FAMILIES[OP_COUNT] = {
     [OP_rope] = ANY_FLOAT(rope, HEADS, 4),
 };
 
-// An f16 norm with either x, dx and addend in f32, or out, shift and dy.
+// A 16-bit norm with either x, dx and addend in f32, or out, shift and dy.
 static Case widened_norm(Op op, Case norm, bool wide_x) {
     for (int i = 0; i < OPS[op].operand_count; i++) {
         const char *name = OPS[op].operands[i].name;
@@ -75,7 +75,7 @@ static void add_mixed_norms(Cases *cases, Op op) {
         Case norm = cases->items[i];
         rmsnorm_args forward =
             op == OP_rmsnorm ? norm.args.rmsnorm : rmsnorm_forward_of(&norm.args.rmsnorm_backward);
-        if (forward.x.dtype != DTYPE_F16 || forward.centered || forward.weight.columns != forward.x.columns)
+        if (forward.x.dtype == DTYPE_F32 || forward.centered || forward.weight.columns != forward.x.columns)
             continue;
         cases_add(cases, widened_norm(op, norm, true));
         cases_add(cases, widened_norm(op, norm, false));

@@ -32,10 +32,11 @@ BUILDER(dequantize_nf4) {
     int64_t count = shape.rows * shape.columns, blocks = divide_up(count, NF4_BLOCK);
     Tensor codes = list(DTYPE_U8, divide_up(count, 2)),
            group_scales = list(DTYPE_F32, divide_up(blocks, NF4_GROUP));
-    if (option)
-        return (Case){.args.dequantize_nf4 = {codes, list(DTYPE_F32, blocks), .out = matrix(type, shape)}};
+    if (option % 2)
+        return (Case){
+            .args.dequantize_nf4 = {codes, list(DTYPE_F32, blocks), .out = matrix(type, shape), option / 2}};
     return (Case){.args.dequantize_nf4 = {codes, list(DTYPE_U8, blocks), group_scales, list(DTYPE_F32, 1),
-                                          matrix(type, shape)}};
+                                          matrix(type, shape), option / 2}};
 }
 
 // The second row is all zeros.
@@ -78,9 +79,9 @@ BUILDER(dequantize_fp8) {
 static const Family FAMILIES[OP_COUNT] = {
     [OP_quantize_nf4] = ANY_FLOAT(quantize_nf4, WEIGHTS, 1),
     [OP_quantize_scales] = ONLY_F32(quantize_scales, SCALE_LISTS, 1),
-    [OP_dequantize_nf4] = ANY_FLOAT(dequantize_nf4, WEIGHTS, 2),
+    [OP_dequantize_nf4] = ANY_FLOAT(dequantize_nf4, WEIGHTS, 4),
     [OP_quantize_fp4] = ANY_FLOAT(quantize_nf4, WEIGHTS, 1),
-    [OP_dequantize_fp4] = ANY_FLOAT(dequantize_nf4, WEIGHTS, 2),
+    [OP_dequantize_fp4] = ANY_FLOAT(dequantize_nf4, WEIGHTS, 4),
     [OP_quantize_int8] = ANY_FLOAT(quantize_int8, WEIGHTS, 1),
     [OP_dequantize_int8] = ANY_FLOAT(dequantize_int8, WEIGHTS, 1),
     [OP_dequantize_fp8] = ANY_FLOAT(dequantize_fp8, WEIGHTS, 3),

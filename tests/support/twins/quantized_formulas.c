@@ -54,7 +54,8 @@ static void dequantize_blocks(const dequantize_nf4_values *v, float level(int)) 
             double centered = scale_level((int)scale) * v->group_scales.values[i / NF4_BLOCK / NF4_GROUP];
             scale = rounded(DTYPE_F32, rounded(DTYPE_F32, centered) + v->offset.values[0]);
         }
-        v->out.values[i] = level(i % 2 ? byte % 16 : byte / 16) * scale;
+        Dtype factors = v->round_factors ? v->out.dtype : DTYPE_F32;
+        v->out.values[i] = rounded(factors, level(i % 2 ? byte % 16 : byte / 16)) * rounded(factors, scale);
     }
 }
 
@@ -63,8 +64,9 @@ FORMULA(dequantize_nf4) {
 }
 
 FORMULA(dequantize_fp4) {
-    dequantize_blocks(&(dequantize_nf4_values){v->codes, v->scales, v->group_scales, v->offset, v->out},
-                      fp4_level);
+    dequantize_blocks(
+        &(dequantize_nf4_values){v->codes, v->scales, v->group_scales, v->offset, v->out, v->round_factors},
+        fp4_level);
 }
 
 FORMULA(quantize_int8) {
@@ -175,7 +177,7 @@ FORMULA(encode_fp8) {
 FORMULA(nf4_to_fp8) {
     Matrix x = {allocate(elements(v->out), sizeof(double)), v->transpose ? v->out.columns : v->out.rows,
                 v->transpose ? v->out.rows : v->out.columns, DTYPE_F32};
-    dequantize_blocks(&(dequantize_nf4_values){v->codes, v->scales, v->group_scales, v->offset, x},
+    dequantize_blocks(&(dequantize_nf4_values){v->codes, v->scales, v->group_scales, v->offset, x, 0},
                       v->fp4 ? fp4_level : nf4_level);
     formula_encode_fp8(&(encode_fp8_values){x, v->row_scales, v->out, v->transpose});
     free(x.values);
