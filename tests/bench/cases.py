@@ -5,6 +5,7 @@ from pathlib import Path
 
 WARMUP_STEPS, TIMED_STEPS = 3, 6
 GRPO_GROUP, GRPO_NEW_TOKENS, GRPO_STEPS = 8, 256, 3  # its steps are long, and only the first warms up
+GENERATION_WAVES = 4  # likewise
 RECIPES = Path(__file__).resolve().parents[2] / "recipes/bench"
 OURS = "qlc"
 PEERS = ("unsloth", "liger", "plain")
@@ -30,13 +31,18 @@ class Case:
 
     @property
     def warmup_steps(self):
-        return 1 if self.loss == "grpo" else WARMUP_STEPS
+        return 1 if self.loss == "grpo" or self.prompt else WARMUP_STEPS
+
+    @property
+    def steps(self):
+        if self.prompt:
+            return GENERATION_WAVES
+        return GRPO_STEPS if self.loss == "grpo" else WARMUP_STEPS + TIMED_STEPS
 
     @property
     def step_tokens(self):
         sides = {"orpo": 2, "grpo": GRPO_GROUP}.get(self.loss, 1)
-        steps = GRPO_STEPS if self.loss == "grpo" else WARMUP_STEPS + TIMED_STEPS
-        return [sides * sum(row_lengths(self, step)) for step in range(steps)]
+        return [sides * sum(row_lengths(self, step)) for step in range(self.steps)]
 
     @property
     def recipe(self):

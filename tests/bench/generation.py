@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from bench.cases import RECIPES, TIMED_STEPS, WARMUP_STEPS
+from bench.cases import RECIPES
 from bench.ours import execute
 from support.programs import BUILD
 
@@ -13,7 +13,7 @@ SCRIPT = Path(__file__).with_name("generate.lua")
 def measure(case, card, options):
     log = options.output / f"qlc-{case.name}.log"
     log.write_text("")
-    sizes = map(str, (case.rows, case.prompt, case.length, WARMUP_STEPS + TIMED_STEPS))
+    sizes = map(str, (case.rows, case.prompt, case.length, case.steps))
     command = [BUILD / "tests/bench/generate_tool", SCRIPT, RECIPES / f"{case.recipe}.lua", *sizes]
     samples = execute(command, log, card, options.timeout)
     waves = [json.loads(line) for line in log.read_text().splitlines() if line.startswith("{")]
