@@ -157,13 +157,13 @@ TEST(ops_without_a_kernel_are_checked_too) {
     CHECK(op_check(OP_wait, &(Arguments){.wait = {-1}}));
 }
 
-// A norm's last case has f16 x and f32 out.
+// A norm's last case has bf16 x and f32 out.
 TEST(a_norm_mixes_only_16_bits_and_f32_in_whole_rows_that_are_not_centered) {
-    CHECK_REFUSED(rmsnorm, out.dtype = DTYPE_BF16, "be 16-bit and f32");
+    CHECK_REFUSED(rmsnorm, out.dtype = DTYPE_F16, "be 16-bit and f32");
     CHECK_REFUSED(rmsnorm, centered = 1, "be 16-bit and f32");
     CHECK_REFUSED(rmsnorm, weight.dtype = DTYPE_F32, "narrower type");
     CHECK_REFUSED(rmsnorm, weight.columns = 8, "narrower type");
-    CHECK_REFUSED(rmsnorm, shift.dtype = DTYPE_F16, "out's shape and type");
+    CHECK_REFUSED(rmsnorm, shift = args.rmsnorm.x, "out's shape and type");
     CHECK_REFUSED(rmsnorm_backward, dx.dtype = DTYPE_F32, "x's shape and type");
     CHECK_REFUSED(rmsnorm_backward, out.dtype = DTYPE_F16, "dy's shape and type");
 }

@@ -162,10 +162,9 @@ static Tolerance tolerance_of(Op op, const Values *values) {
                         // hundred
         return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 0.25};
     case OP_decode_linear:
-        // A weight's level, its scale and their product are each rounded, and y may be a step away. That
-        // moves a sum by about 0.45 steps of its size at one standard deviation, and a column can be twice
-        // the size of its row.
-        return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 5};
+        // y may be a step away, and each split rounds its own term of narrow. A column can be twice the size
+        // of its row.
+        return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 2.5};
     case OP_decode_attention:
     case OP_attention:
     case OP_attention_backward:
@@ -199,6 +198,8 @@ typedef struct {
 // its error, grow as that head gets shorter, whatever the rest of the row does.
 static Yardstick yardstick_of(Op op, const Values *values, int operand) {
     Matrix output = values->operands[operand];
+    if (op == OP_decode_linear)
+        return (Yardstick){values->decode_linear.x.dtype, output.columns};
     if (op == OP_delta_rule)
         return (Yardstick){values->delta_rule.out.dtype, output.columns};
     if (op == OP_gated_narrow_backward && output.dtype == DTYPE_F32) {
