@@ -60,6 +60,8 @@ Values values_of(Op op, const Arguments *args, Side side) {
             values.operands[i] = matrix_of(args->operands[i]);
         else if (operand.written)
             values.operands[i] = zeros_like(args->operands[i]);
+        else
+            values.operands[i].dtype = args->operands[i].dtype;
     }
     memcpy((char *)&values + info->operand_count * sizeof(Matrix), op_attributes(op, (Arguments *)args),
            info->attribute_count * sizeof(Attribute));
