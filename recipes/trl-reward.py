@@ -3,9 +3,10 @@
 import asyncio, inspect, json, os, runpy, sys  # noqa: E401, I001
 
 replies, _ = os.fdopen(os.dup(1), "w"), os.dup2(2, 1)  # whatever the function prints goes to stderr
+questions, _ = os.fdopen(os.dup(0), "rb"), os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # and it reads none
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
 function, loop = runpy.run_path(sys.argv[1])[sys.argv[2]], asyncio.new_event_loop()
-for asked in map(json.loads, sys.stdin.buffer):
+for asked in map(json.loads, questions):
     prompt, turn = asked["prompt"], {"role": "assistant", "content": asked["answer"]}
     columns = {name: [value] for name, value in asked["row"].items() if name not in ("prompt", "completion")}
     columns |= {"prompts": [prompt], "completions": [asked["answer"] if isinstance(prompt, str) else [turn]]}

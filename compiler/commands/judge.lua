@@ -14,6 +14,7 @@ local tokenizer_files = require "job.tokenizer_files"
 local vocabularies = require "text.vocabulary"
 
 local LEAVING_S = 2 -- that a program has for ending by itself
+local IDLE_STEPS = 5 -- in a row without any advantage, which are worth a warning
 
 ---@param path string of the plan
 ---@param manifest table
@@ -76,6 +77,24 @@ local function send(reply)
   io.stdout:write(json.encode(reply), "\n"):flush()
 end
 
+---Warns, once, of rewards that teach nothing.
+---@return fun(request: table, verdicts: Verdict[], metrics: table<string, number>)
+local function warner()
+  local idle_steps, has_warned = 0, false
+  return function(request, verdicts, metrics)
+    idle_steps = idle_steps + (request.evaluation and 0 or 1)
+    for _, verdict in ipairs(request.evaluation and {} or verdicts) do
+      idle_steps = verdict.advantage == 0 and idle_steps or 0
+    end
+    local cause = not metrics.reward and "all rewards are nil"
+      or idle_steps == IDLE_STEPS and ("for %d steps, each prompt's answers score alike"):format(IDLE_STEPS)
+    if cause and not has_warned then
+      has_warned = true
+      system.notify(("step %d: warning: %s, and so teach nothing"):format(request.step, cause))
+    end
+  end
+end
+
 ---@param options table<string, any>
 ---@param path string
 ---@param scorers Scorer[] receives them as they start
@@ -94,7 +113,7 @@ local function serve(options, path, scorers)
       or rewards.of_program(reward.name, commands[reward.name], options.timeout_s, text_of)
   end
   send { ready = true }
-  local has_warned = false
+  local warn = warner()
   for line in io.stdin:lines() do
     local request = assert(json.decode(line))
     local name = request.evaluation and samples.EVALUATION or samples.TRAINING
@@ -103,10 +122,7 @@ local function serve(options, path, scorers)
     local is_logged = logs[name]:recall(request.step, answers, names)
     rewards.fill(scorers, answers)
     local verdicts, metrics = losses.find(settings).judge(answers, settings)
-    if not (metrics.reward or has_warned) then
-      has_warned = true
-      system.notify(("step %d: warning: all rewards are nil, and so teach nothing"):format(request.step))
-    end
+    warn(request, verdicts, metrics)
     if not is_logged then
       logs[name]:write(request.step, answers, verdicts, names)
     end

@@ -70,7 +70,9 @@ def test_replies_come_in_any_order_and_before_all_is_read(project, tmp_path):
 
 def test_an_async_function_gets_its_ids_and_no_reward_at_all_is_worth_one_warning(project, tmp_path):
     (tmp_path / "late.py").write_text(
+        "import os\n"
         "async def judge(completion_ids, prompts, **_):\n"
+        "    os.system('cat')  # as an answer's code might, it reads its input\n"
         "    return [len(completion_ids[0]) if prompts[0][0] < '3' else None]\n"
     )
     flags = python_reward("judge", ROOT / "recipes/trl-reward.py", tmp_path / "late.py", "judge")
@@ -80,6 +82,15 @@ def test_an_async_function_gets_its_ids_and_no_reward_at_all_is_worth_one_warnin
         for each in read_samples(tmp_path / "out")
     )
     assert result.stderr.count("all rewards are nil") == 1 and "step 2: warning" in result.stderr
+
+
+def test_a_reward_that_never_tells_answers_apart_is_worth_one_warning(project):
+    """A digit is text, and so never equals the row's number."""
+    score = "function(answer, row) return answer:match '%d' == row.worth and 1 or 0 end"
+    job = (f"loss.rewards={{ reward {{ 'exact', score = {score} }} }}", "train.global_batch=1")
+    project.compile(*job, "train.steps=6", name="alike")
+    warnings = [line for line in project.run(name="alike").stderr.splitlines() if "warning" in line]
+    assert len(warnings) == 1 and "step 5: warning: for 5 steps, each prompt's answers" in warnings[0]
 
 
 @pytest.mark.parametrize(

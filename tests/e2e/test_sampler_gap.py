@@ -50,4 +50,6 @@ def test_both_routines_have_wide_logits_a_wide_stream_and_the_same_weights(tmp_p
         assert types(text, operand) == {"f32"}, operand
     assert text.count("= dequantize_nf4") == text.count("round_factors=1") > 0 and "decode_linear" in text
     text = listing("loss=sft {}", "data=synthetic { examples = 9, length = 8 }")
-    assert types(text, "logprob logits") | types(text, "rmsnorm x") == {"bf16"} and "round_factors" not in text
+    assert (
+        types(text, "logprob logits") | types(text, "rmsnorm x") == {"bf16"} and "round_factors" not in text
+    )
