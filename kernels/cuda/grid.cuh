@@ -6,11 +6,49 @@
 
 constexpr int BLOCK_THREADS = 256, MAX_BLOCK_THREADS = 1024, MAX_GRID_HEIGHT = 65535;
 
+// From sm_90 on, a kernel that launch_early() starts may begin before the one ahead of it has ended
+// (programmatic dependent launch). It must call this before it writes anything, or reads what earlier kernels
+// may have written.
+DEVICE void await_earlier() {
+    if constexpr (COMPILED_CAPABILITY >= HOPPER)
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// The next kernel may start once every block has called this, or ended.
+DEVICE void admit_next() {
+    if constexpr (COMPILED_CAPABILITY >= HOPPER)
+        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+struct Geometry {
+    dim3 grid, threads;
+    int shared_bytes = 0;
+    bool clustered = false; // each row of the grid is a cluster, which takes sm_90
+};
+
+template <class... Parameters, class... Values>
+const char *launch_early(const Launch &launch, void (*kernel)(Parameters...), Geometry geometry,
+                         const Values &...values) {
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    static const bool late = getenv("QLC_TRY_LATE");
+    attributes[0].val.programmaticStreamSerializationAllowed = !late;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {geometry.grid.x, 1, 1};
+    cudaLaunchConfig_t config = {
+        geometry.grid, geometry.threads, (size_t)geometry.shared_bytes,
+        launch.stream, attributes,       launch.capability >= HOPPER ? 1u + geometry.clustered : 0};
+    CUDA_TRY(cudaLaunchKernelEx(&config, kernel, values...));
+    return nullptr;
+}
+
 template <class Body>
 __global__ void __launch_bounds__(BLOCK_THREADS)
     each_kernel(int64_t rows, int64_t columns, int step, Body body) {
     int64_t column = ((int64_t)blockIdx.x * blockDim.x + threadIdx.x) * step;
     int64_t row = ((int64_t)blockIdx.z * gridDim.y + blockIdx.y) * blockDim.y + threadIdx.y;
+    await_earlier();
+    admit_next();
     if (row < rows && column < columns)
         body(row, column);
 }
@@ -28,8 +66,7 @@ const char *for_each(const Launch &launch, int64_t rows, int64_t columns, int st
     int height = BLOCK_THREADS / width;
     int64_t down = divide_up(rows, height), layers = divide_up(down, MAX_GRID_HEIGHT);
     dim3 grid(divide_up(across, width), divide_up(down, layers), layers);
-    each_kernel<<<grid, dim3(width, height), 0, launch.stream>>>(rows, columns, step, body);
-    return nullptr;
+    return launch_early(launch, each_kernel<Body>, {grid, dim3(width, height)}, rows, columns, step, body);
 }
 
 template <class Body> const char *for_each_pack(const Launch &launch, const Tensor &shape, Body body) {

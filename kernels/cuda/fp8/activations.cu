@@ -29,6 +29,7 @@ template <int HELD_PACKS> __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) 
     const bf16 *x = &rows.x.at(blockIdx.x);
     uint8_t *codes = &rows.codes.plain.at(blockIdx.x);
     auto column_of = [](int pack) { return (int)(threadIdx.x + pack * blockDim.x) * PACK; };
+    await_earlier();
     Pack<bf16> packs[HELD_PACKS];
     UNROLLED for (int pack = 0; pack < HELD_PACKS; pack++) {
         packs[pack] = column_of(pack) < rows.held ? *(const Pack<bf16> *)(x + column_of(pack)) : Pack<bf16>{};
@@ -62,6 +63,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS)
                  View<float> scales) {
     constexpr int HELD = 4, VECTOR = sizeof(uint4);
     int row = blockIdx.x, columns = (int)plain.columns;
+    await_earlier();
     float scale = 0;
     for (int i = threadIdx.x; i < block_scales.columns; i += BLOCK_THREADS)
         scale = fmaxf(scale, block_scales.at(row, i));
@@ -98,10 +100,10 @@ __global__ void __launch_bounds__(BLOCK_THREADS)
 
 const char *cuda_merge_fp8(const merge_fp8_args &op, const Launch &launch) {
     Codes codes(quantize_fp8_args{op.x, op.codes, op.scales, op.x.columns, true});
-    if (op.x.rows > 0)
-        merge_kernel<<<op.x.rows, BLOCK_THREADS, 0, launch.stream>>>(
-            view<bf16>(op.x), view<float>(op.block_scales), codes.split, codes.plain, view<float>(op.scales));
-    return nullptr;
+    if (op.x.rows == 0)
+        return nullptr;
+    return launch_early(launch, merge_kernel, {dim3(op.x.rows), BLOCK_THREADS}, view<bf16>(op.x),
+                        view<float>(op.block_scales), codes.split, codes.plain, view<float>(op.scales));
 }
 
 const char *cuda_quantize_fp8(const quantize_fp8_args &op, const Launch &launch) {
@@ -114,8 +116,7 @@ const char *cuda_quantize_fp8(const quantize_fp8_args &op, const Launch &launch)
     int threads = (int)divide_up(std::max(packs, 1), held_packs * WARP) * WARP;
     auto kernel =
         held_packs == MAX_HELD_PACKS ? quantize_kernel<MAX_HELD_PACKS> : quantize_kernel<MAX_HELD_PACKS / 2>;
-    kernel<<<op.x.rows, threads, 0, launch.stream>>>(rows);
-    return nullptr;
+    return launch_early(launch, kernel, {dim3(op.x.rows), dim3(threads)}, rows);
 }
 
 // A warp takes a row. The split columns seldom raise its scale, and only then is the rest encoded again.

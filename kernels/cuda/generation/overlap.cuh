@@ -1,21 +1,8 @@
-// A token is hundreds of short kernels, so from sm_90 on each may start before the one ahead of it has ended
-// (programmatic dependent launch). Such a kernel must call await_earlier() in every block, before it writes
-// anything or reads what earlier kernels may have written.
+// A token is hundreds of short kernels, so each starts before the one ahead of it has ended.
 #ifndef QLC_KERNELS_CUDA_GENERATION_OVERLAP_CUH
 #define QLC_KERNELS_CUDA_GENERATION_OVERLAP_CUH
 
 #include "kernels/cuda/grid.cuh"
-
-DEVICE void await_earlier() {
-    if constexpr (COMPILED_CAPABILITY >= HOPPER)
-        asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-// The next kernel may start once every block has called this, or ended.
-DEVICE void admit_next() {
-    if constexpr (COMPILED_CAPABILITY >= HOPPER)
-        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-}
 
 // Packs of f32 that one kernel leaves for the next. Their halves lie apart, so that each of a warp's stores
 // fills whole sectors.
@@ -47,13 +34,7 @@ const char *launch_overlapping(const Launch &launch, dim3 grid, int threads, int
                                       cudaSharedmemCarveoutMaxShared));
         allowed_bytes = shared_bytes, allowed_device = device;
     }
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {grid,          dim3(threads), (size_t)shared_bytes,
-                                 launch.stream, &overlap,      launch.capability >= HOPPER};
-    CUDA_TRY(cudaLaunchKernelEx(&config, KERNEL, problem));
-    return nullptr;
+    return launch_early(launch, KERNEL, {grid, dim3(threads), shared_bytes}, problem);
 }
 
 #endif

@@ -46,7 +46,7 @@ template <class Target> struct Gate {
     using Element = typename Target::Element;
     using Shape = SweepShape<16, 16, 1024>;
     static constexpr int INPUTS = 2, RESULTS = 1;
-    static constexpr bool COMPUTES = true;
+    static constexpr SourceKind KIND = SourceKind::COMPUTED;
     ByteRows inputs[INPUTS];
     Target out;
     Curve<Element> curve;
@@ -63,7 +63,7 @@ template <class Target> struct GateGradient {
     using Element = typename Target::Element;
     using Shape = SweepShape<16, 16, 512>;
     static constexpr int INPUTS = 3, RESULTS = 3;
-    static constexpr bool COMPUTES = true;
+    static constexpr SourceKind KIND = SourceKind::COMPUTED;
     ByteRows inputs[INPUTS];
     Target dx;
     FloatTarget<Element> out;

@@ -7,7 +7,7 @@ template <class T> struct Stored {
     using Element = T;
     using Shape = SweepShape<8, 32, 512>;
     static constexpr int INPUTS = 1, RESULTS = 1;
-    static constexpr bool COMPUTES = false;
+    static constexpr SourceKind KIND = SourceKind::STORED;
     ByteRows inputs[INPUTS];
 };
 

@@ -24,6 +24,7 @@ static __global__ void __launch_bounds__(THREADS) add_up_kernel(const __grid_con
                         : -1;
     }
     await_earlier();
+    admit_next();
     float old[4], total[4] = {};
     UNROLLED for (int i = 0; i < 4; i++) old[i] =
         adds && places[i] >= 0 ? ((float *)result.data)[places[i]] : 0;

@@ -10,17 +10,33 @@
 #ifndef QLC_KERNELS_CUDA_NARROW_SWEEP_CUH
 #define QLC_KERNELS_CUDA_NARROW_SWEEP_CUH
 
+#include "kernels/cuda/narrow/exchange.cuh"
 #include "kernels/cuda/narrow/sums.cuh"
 #include "kernels/cuda/warp_matmuls.cuh"
 #include "kernels/narrow.h"
 
 constexpr int MAX_STAGES = 4;
 
-// A block's warps, and the rows and columns of its tiles.
-template <int WARPS_, int ROWS_, int WIDTH_> struct SweepShape {
-    static constexpr int WARPS = WARPS_, ROWS = ROWS_, WIDTH = WIDTH_;
+// A block's warps, the rows and columns of its tiles, and how many blocks share a processor.
+template <int WARPS_, int ROWS_, int WIDTH_, int RESIDENT_ = 1> struct SweepShape {
+    static constexpr int WARPS = WARPS_, ROWS = ROWS_, WIDTH = WIDTH_, RESIDENT = RESIDENT_;
     static constexpr int THREADS = WARPS * WARP, STRIP = WIDTH / WARPS;
 };
+
+// A Source has a Shape and INPUTS matrices, `inputs`. Each kind does all that the one before it does.
+enum class SourceKind {
+    STORED,
+    // compute(packs, row, column, inside) replaces the inputs' packs with those of its RESULTS.
+    COMPUTED,
+    // It needs sums over whole rows, so the blocks across form a cluster. begin(column) comes first.
+    // measure(packs, sums) gives a pack's terms of its MEASURES sums, and compute() takes the totals last.
+    MEASURED,
+};
+
+// Where an input has what goes with the pack at `column`, unless the Source overloads this.
+template <class Source> DEVICE int input_byte(const Source &, int, int column) {
+    return 2 * column;
+}
 
 // A matrix. A gate leaves few instructions to spare, and these addresses take three.
 struct ByteRows {
@@ -45,7 +61,7 @@ struct Slice : ByteRows {
 template <int ROW_SLICES, int COLUMN_SLICES> struct Sweep {
     int first_row, end_row, stages, rank;
     int ends[MAX_NARROW_PARTS];
-    Slice factors[ROW_SLICES], narrows[COLUMN_SLICES + !COLUMN_SLICES];
+    Slice factors[ROW_SLICES + !ROW_SLICES], narrows[COLUMN_SLICES + !COLUMN_SLICES];
     float2 *row_sums;    // [blocks across, slice, 16 rows]: a square each
     float4 *column_sums; // [blocks down, slice, 16 columns], likewise
 };
@@ -56,6 +72,8 @@ template <class Shape, class Source, int ROW_SLICES, int COLUMN_SLICES> struct S
                          SQUARES = Shape::ROWS / 16 * ROW_SLICES;
     static constexpr int STAGE_BYTES = Source::INPUTS * Tile::BYTES + COLUMN_SLICES * NARROW_BYTES;
     static constexpr int SUMS_BYTES = Shape::WARPS * SQUARES * SQUARE_BYTES;
+    static constexpr bool CLUSTERED = Source::KIND == SourceKind::MEASURED;
+    static constexpr int RING_START = SUMS_BYTES + (CLUSTERED ? RowExchange<Shape>::BYTES : 0);
 
     static DEVICE uint32_t narrow_offset(int slice, int row, int rank) {
         return Source::INPUTS * Tile::BYTES + slice * NARROW_BYTES +
@@ -106,18 +124,19 @@ DEVICE float4 vector_of(const float (&sums)[4]) {
     return {sums[0], sums[1], sums[2], sums[3]};
 }
 
-// A Source has a Shape and INPUTS matrices, `inputs`. If it COMPUTES, compute(packs, row, column, inside)
-// replaces their packs with those of its RESULTS, and slice s multiplies result s unless there is only one.
-// Factors are tall where there are matmuls of both kinds.
+// Slice s multiplies result s, or the last one. Factors are tall where there are matmuls of both kinds.
 template <class Shape, class Source, int ROW_SLICES, int COLUMN_SLICES>
-DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLICES> &sweep) {
+DEVICE void sweep_block(Source source, const Sweep<ROW_SLICES, COLUMN_SLICES> &sweep) {
     using T = typename Source::Element;
     using Memory = SweepMemory<Shape, Source, ROW_SLICES, COLUMN_SLICES>;
     using Tile = typename Memory::Tile;
     constexpr int ROWS = Shape::ROWS, WIDTH = Shape::WIDTH, ACROSS = Shape::STRIP / 16;
     constexpr int ROW_THREADS = WIDTH / PACK, PASS_ROWS = Shape::THREADS / ROW_THREADS;
     extern __shared__ float4 shared[];
-    uint32_t ring = shared_address(shared) + Memory::SUMS_BYTES;
+    uint32_t ring = shared_address(shared) + Memory::RING_START;
+    RowExchange<Shape> exchange = {shared_address(shared) + Memory::SUMS_BYTES};
+    if constexpr (Memory::CLUSTERED)
+        exchange.open();
 
     int part = 0, left = blockIdx.x * WIDTH, end = sweep.ends[0];
     UNROLLED for (int next = 1; next < MAX_NARROW_PARTS; next++) {
@@ -138,7 +157,7 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
                 int row = own_row + down;
                 UNROLLED for (int i = 0; i < Source::INPUTS; i++) {
                     start_copy(stage + i * Tile::BYTES + Tile::offset(row, own_column),
-                               source.inputs[i].at(top + row, 2 * (left + own_column)),
+                               source.inputs[i].at(top + row, input_byte(source, i, left + own_column)),
                                has_column && top + row < sweep.end_row);
                 }
             }
@@ -152,16 +171,40 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
+    await_earlier();
 #pragma unroll 1
     for (int i = 0; i < sweep.stages; i++)
         fetch(first_step - i * (int)gridDim.y, ring + i * Memory::STAGE_BYTES);
 
-    Square<SquareUse::RIGHT> factors[ROW_SLICES][ACROSS];
-    UNROLLED for (int s = 0; s < ROW_SLICES; s++) {
+    Square<SquareUse::RIGHT> factors[ROW_SLICES + !ROW_SLICES][ACROSS];
+    UNROLLED for (int s = 0; s != ROW_SLICES; s++) {
         if constexpr (COLUMN_SLICES > 0)
             load_tall_factor(factors[s], sweep.factors[s], left + strip, end - left - strip);
         else
             load_factor(factors[s], sweep.factors[s], left + strip, end - left - strip);
+    }
+
+    auto read_packs = [&](Pack<T> *packs, uint32_t stage, int down) {
+        UNROLLED for (int i = 0; i < Source::INPUTS; i++) packs[i] =
+            shared_at<Pack<T>>(stage + i * Tile::BYTES + Tile::offset(own_row + down, own_column));
+    };
+    // A tile is measured a step ahead, so that its sums travel during the matmuls of the tile before.
+    auto measure = [&](const auto &source, uint32_t stage) {
+        constexpr int MEASURES = std::decay_t<decltype(source)>::MEASURES;
+        static_assert(ROWS / PASS_ROWS * MEASURES == EXCHANGED_SUMS);
+        float measures[EXCHANGED_SUMS];
+        UNROLLED for (int pass = 0; pass < ROWS / PASS_ROWS; pass++) {
+            Pack<T> packs[Source::INPUTS];
+            read_packs(packs, stage, pass * PASS_ROWS);
+            source.measure(packs, measures + pass * MEASURES);
+        }
+        exchange.send(measures);
+    };
+    if constexpr (Memory::CLUSTERED) {
+        if (has_column)
+            source.begin(left + own_column);
+        wait_for_oldest(sweep.stages);
+        measure(source, ring);
     }
 
     float totals[COLUMN_SLICES + !COLUMN_SLICES][ACROSS][2][4] = {};
@@ -169,22 +212,36 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
     for (int step = first_step, slot = 0; step >= 0; step -= gridDim.y) {
         uint32_t stage = ring + slot * Memory::STAGE_BYTES;
         slot = slot + 1 == sweep.stages ? 0 : slot + 1;
-        wait_for_oldest(sweep.stages);
-        if constexpr (Source::COMPUTES) {
+        [[maybe_unused]] float measures[EXCHANGED_SUMS];
+        if constexpr (Memory::CLUSTERED)
+            exchange.receive(measures);
+        else
+            wait_for_oldest(sweep.stages);
+        if constexpr (Source::KIND != SourceKind::STORED) {
             UNROLLED for (int down = 0; down < ROWS; down += PASS_ROWS) {
-                uint32_t own = stage + Tile::offset(own_row + down, own_column);
                 int row = sweep.first_row + step * ROWS + own_row + down;
+                bool inside = has_column && row < sweep.end_row;
                 Pack<T> packs[Source::INPUTS];
-                UNROLLED for (int i = 0; i < Source::INPUTS; i++) packs[i] =
-                    shared_at<Pack<T>>(own + i * Tile::BYTES);
-                source.compute(packs, row, left + own_column, has_column && row < sweep.end_row);
-                UNROLLED for (int i = 0; i < Source::RESULTS; i++) shared_at<Pack<T>>(own + i * Tile::BYTES) =
-                    packs[i];
+                read_packs(packs, stage, down);
+                if constexpr (Memory::CLUSTERED)
+                    source.compute(packs, row, left + own_column, inside,
+                                   measures + down / PASS_ROWS * Source::MEASURES);
+                else
+                    source.compute(packs, row, left + own_column, inside);
+                UNROLLED for (int i = 0; i < Source::RESULTS; i++)
+                    shared_at<Pack<T>>(stage + i * Tile::BYTES + Tile::offset(own_row + down, own_column)) =
+                        packs[i];
+            }
+        }
+        if constexpr (Memory::CLUSTERED) {
+            if (step >= (int)gridDim.y) {
+                wait_for_oldest(sweep.stages - 1);
+                measure(source, ring + slot * Memory::STAGE_BYTES);
             }
         }
         __syncthreads();
         UNROLLED for (int top = 0; top < ROWS; top += 16) {
-            float sums[ROW_SLICES][2][4] = {};
+            float sums[ROW_SLICES + !ROW_SLICES][2][4] = {};
             Square<SquareUse::LEFT> narrows[COLUMN_SLICES + !COLUMN_SLICES];
             UNROLLED for (int s = 0; s != COLUMN_SLICES; s++) {
                 narrows[s] = read_left_transposed(
@@ -192,17 +249,16 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
             }
             UNROLLED for (int i = 0; i < ACROSS; i++) {
                 UNROLLED for (int result = 0; result < Source::RESULTS; result++) {
-                    constexpr int LEFTS = Source::RESULTS > 1 ? 1 : ROW_SLICES,
-                                  RIGHTS = Source::RESULTS > 1 ? 1 : COLUMN_SLICES;
+                    bool is_last = result == Source::RESULTS - 1;
                     Tile tile = {stage + result * Tile::BYTES};
                     if (result < ROW_SLICES) {
                         auto wide = square_at<SquareUse::LEFT>(tile, top, strip + 16 * i);
-                        UNROLLED for (int s = result; s < result + LEFTS; s++)
+                        UNROLLED for (int s = result; s < (is_last ? ROW_SLICES : result + 1); s++)
                             multiply_squares<T>(sums[s][0], sums[s][1], wide, factors[s][i]);
                     }
                     if (result < COLUMN_SLICES) {
                         auto wide = square_at<SquareUse::RIGHT>(tile, top, strip + 16 * i);
-                        UNROLLED for (int s = result; s < result + RIGHTS; s++)
+                        UNROLLED for (int s = result; s < (is_last ? COLUMN_SLICES : result + 1); s++)
                             multiply_squares<T>(totals[s][i][0], totals[s][i][1], narrows[s], wide);
                     }
                 }
@@ -217,7 +273,7 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
         constexpr int SLICE_PAIRS = ROWS * SLICE_RANKS / 2, PAIRS = ROW_SLICES * SLICE_PAIRS;
         UNROLLED for (int first = 0; first < PAIRS; first += Shape::THREADS) {
             unsigned i = first + Shape::THREADS - 1 - threadIdx.x; // the first warps have `narrows` to fetch
-            if (i >= PAIRS)
+            if ((int)i >= PAIRS)
                 continue;
             float2 sum = {};
             UNROLLED for (int w = 0; w < Shape::WARPS; w++) {
@@ -228,19 +284,24 @@ DEVICE void sweep_block(const Source &source, const Sweep<ROW_SLICES, COLUMN_SLI
             sweep.row_sums[(slice * steps + step) * SLICE_PAIRS + i % SLICE_PAIRS] = sum;
         }
     }
+    admit_next();
     UNROLLED for (int s = 0; s != COLUMN_SLICES; s++) {
+        if (!sweep.narrows[s].ranks)
+            continue;
         int square = (((blockIdx.y * COLUMN_SLICES + s) * gridDim.x + blockIdx.x) * WIDTH + strip) / 16;
         UNROLLED for (int i = 0; i < 2 * ACROSS; i++) {
             sweep.column_sums[square * SQUARE_VECTORS + i * WARP + lane] = vector_of(totals[s][i / 2][i % 2]);
         }
     }
+    if constexpr (Memory::CLUSTERED)
+        exchange.close();
 }
 
 template <class Shape, class Source, int ROW_SLICES, int COLUMN_SLICES>
-__global__ void __launch_bounds__(Shape::THREADS, 1)
+__global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
     sweep_kernel(const __grid_constant__ Source source,
                  const __grid_constant__ Sweep<ROW_SLICES, COLUMN_SLICES> sweep) {
-    if (BEFORE_AMPERE)
+    if (COMPILED_CAPABILITY < (Source::KIND == SourceKind::MEASURED ? HOPPER : AMPERE))
         __trap();
     else
         sweep_block<Shape>(source, sweep);
@@ -285,9 +346,10 @@ const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const 
     using Memory = SweepMemory<Shape, Source, ROW_SLICES, COLUMN_SLICES>;
     constexpr int ROWS = Shape::ROWS, WIDTH = Shape::WIDTH;
     Sweep<ROW_SLICES, COLUMN_SLICES> sweep = {};
-    sweep.stages =
-        std::min((launch.shared_bytes_limit - Memory::SUMS_BYTES) / Memory::STAGE_BYTES, MAX_STAGES);
-    if (sweep.stages < 1 || !can_sweep(matmuls, launch))
+    constexpr int RESERVED_BYTES = 1 << 10; // by the card, for each block
+    int shared_bytes = (launch.shared_bytes_limit + RESERVED_BYTES) / Shape::RESIDENT - RESERVED_BYTES;
+    sweep.stages = std::min((shared_bytes - Memory::RING_START) / Memory::STAGE_BYTES, MAX_STAGES);
+    if (sweep.stages < 1 + Memory::CLUSTERED || !can_sweep(matmuls, launch))
         return nullptr;
 
     int parts = matmuls.ends ? (int)matmuls.ends->count : 1, blocks_before[MAX_NARROW_PARTS + 1] = {};
@@ -300,10 +362,12 @@ const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const 
     int64_t scratch_bytes = std::min<int64_t>(scratch.columns, 1 << 30);
     int64_t split_bytes = across * COLUMN_SLICES * WIDTH / 16 * SQUARE_BYTES;
     int64_t step_bytes = across * Memory::SQUARES * SQUARE_BYTES;
-    int64_t splits = std::clamp<int64_t>(launch.processors / across, 1, all_steps);
+    int64_t splits = Memory::CLUSTERED ? resident_clusters(launch, (int)across, Shape::RESIDENT)
+                                       : std::max<int64_t>(launch.processors * Shape::RESIDENT / across, 1);
+    splits = std::min(splits, all_steps);
     while (splits > 0 && splits * split_bytes > scratch_bytes / 2)
         splits--;
-    int64_t most_steps = (scratch_bytes - splits * split_bytes) / step_bytes;
+    int64_t most_steps = (scratch_bytes - splits * split_bytes) / std::max<int64_t>(step_bytes, 1);
     if (splits < 1 || most_steps < 1)
         return nullptr;
     done = true;
@@ -311,21 +375,24 @@ const char *try_sweep(const Source &source, const NarrowMatmuls &matmuls, const 
     auto slice_of = [&](const Tensor &t, int64_t ranks) {
         return t.columns ? Slice{byte_rows(t), (int)ranks} : Slice{byte_rows(matmuls.wide), 0};
     };
-    for (int s = 0; s < ROW_SLICES; s++)
+    for (int s = 0; s != ROW_SLICES; s++)
         sweep.factors[s] = slice_of(matmuls.by_rows[s].factor, matmuls.by_rows[s].result.columns);
     for (int s = 0; s != COLUMN_SLICES; s++)
         sweep.narrows[s] = slice_of(matmuls.by_columns[s].narrow, matmuls.by_columns[s].narrow.columns);
     sweep.rank = (int)matmuls.rank;
     sweep.column_sums = (float4 *)scratch.data;
     sweep.row_sums = (float2 *)((char *)scratch.data + splits * split_bytes);
+    auto kernel = sweep_kernel<Shape, Source, ROW_SLICES, COLUMN_SLICES>;
+    shared_bytes = Memory::RING_START + sweep.stages * Memory::STAGE_BYTES;
+    CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     int64_t slab_rows = divide_up(all_steps, divide_up(all_steps, most_steps)) * ROWS;
     for (; sweep.first_row < matmuls.wide.rows; sweep.first_row = sweep.end_row) {
         sweep.end_row = (int)std::min(sweep.first_row + slab_rows, matmuls.wide.rows);
         int rows = sweep.end_row - sweep.first_row, steps = (int)divide_up(rows, ROWS);
         int down = (int)divide_up(steps, divide_up(steps, splits));
-        TRY(launch_with_shared(launch, sweep_kernel<Shape, Source, ROW_SLICES, COLUMN_SLICES>,
-                               dim3(across, down), Shape::THREADS,
-                               Memory::SUMS_BYTES + sweep.stages * Memory::STAGE_BYTES, source, sweep));
+        TRY(launch_early(launch, kernel,
+                         {dim3(across, down), Shape::THREADS, shared_bytes, Memory::CLUSTERED}, source,
+                         sweep));
         Sums sums((float)matmuls.alpha);
         for (int part = 0; part < parts; part++) {
             int first = blocks_before[part], blocks = blocks_before[part + 1] - first,
