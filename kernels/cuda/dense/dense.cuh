@@ -7,18 +7,12 @@
 
 namespace dense {
 
-struct Tuning {
-    int on = 0, band = 8, turns = 1, a = 0, b = 0, out = 0, pairs = 0, strip = 0;
-    Tuning() {
-        if (const char *text = getenv("QLC_DENSE"))
-            sscanf(text, "%d,%d,%d,%d,%d,%d,%d,%d", &on, &band, &turns, &a, &b, &out, &pairs, &strip);
-    }
-};
-inline Tuning tuning;
+inline int enabled = getenv("QLC_DENSE") ? atoi(getenv("QLC_DENSE")) : 3;
 
 const char *try_matmul(const matmul_args &op, const Launch &launch, bool &done);
 
-// The matmul's out is the gate's `gate` and then its `up`.
+// The matmul has transpose_b and no addend, and its out is `gate` and then `up`. The gate's `a` may be
+// absent.
 const char *try_gated(const matmul_args &op, const gated_narrow_args &gate, const Launch &launch, bool &done);
 
 } // namespace dense

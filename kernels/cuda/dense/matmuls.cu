@@ -7,9 +7,8 @@
 namespace dense {
 
 // As a piece leaves the registers, the next tile's addend takes its place.
-template <class T, bool ADDS> struct Store {
-    using Element = T;
-    using Held = Weights<T, TILE>;
+template <bool ADDS> struct Store {
+    using Held = Weights<bf16, TILE>;
     static constexpr int PANELS = TILE / PANEL_COLUMNS, PIECES = PANELS + ADDS;
     CUtensorMap out, addend;
 
@@ -19,7 +18,7 @@ template <class T, bool ADDS> struct Store {
 
     DEVICE void hold(const Fragment<TILE> &sums, Held &held) const {
         UNROLLED for (int s = 0; s < TILE / 16; s++) {
-            held.squares[s] = Pack<T>::rounded(floats_of([&](int i) {
+            held.squares[s] = Pack<bf16>::rounded(floats_of([&](int i) {
                 float sum = sums.values[2 * s + i / 4][i % 4];
                 return ADDS ? sum + held.squares[s][i] : sum;
             }));
@@ -31,7 +30,7 @@ template <class T, bool ADDS> struct Store {
             const Piece added = port.receive();
             UNROLLED for (int i = 0; i < PANEL_SQUARES; i++) {
                 const auto square = square_at<SquareUse::LEFT>(added, 0, 16 * i);
-                memcpy(&held.squares[(piece - 1) * PANEL_SQUARES + i], &square, sizeof(Pack<T>));
+                memcpy(&held.squares[(piece - 1) * PANEL_SQUARES + i], &square, sizeof(Pack<bf16>));
             }
         }
         if (piece < PANELS && place.row >= 0)
@@ -43,16 +42,15 @@ template <class T, bool ADDS> struct Store {
 };
 
 // A tile has HALF columns of gate, and then the same of up. A strip's narrow sums go to scratch.
-template <class T> struct Gate {
-    using Element = T;
-    struct Held : Weights<T, TILE> {
+struct Gate {
+    struct Held : Weights<bf16, TILE> {
         float narrow[2][4];
     };
     static constexpr int PANELS = HALF / PANEL_COLUMNS, PIECES = 3 * PANELS;
     CUtensorMap halves[2], out, factor;
     float4 *squares; // [strips, squares_down]; null without a narrow matmul
     int squares_down, strip;
-    Curve<T> curve;
+    Curve<bf16> curve;
 
     static DEVICE int first_column(int across, int) {
         return across * HALF;
@@ -75,11 +73,12 @@ template <class T> struct Gate {
             return port.store(halves[part], place.row, column, [&](int i) { return square(part, i); });
         const Piece factors = squares ? port.receive() : Piece{};
         port.store(out, place.row, column, [&](int i) {
-            const Pack<T> gates = square(0, i), ups = square(1, i);
-            auto gated = Pack<T>::rounded(floats_of([&](int j) { return curve.value(gates[j]) * ups[j]; }));
+            const Pack<bf16> gates = square(0, i), ups = square(1, i);
+            auto gated =
+                Pack<bf16>::rounded(floats_of([&](int j) { return curve.value(gates[j]) * ups[j]; }));
             if (squares)
-                multiply_squares<T>(held.narrow[0], held.narrow[1], left_square(gated.words),
-                                    square_at<SquareUse::RIGHT_TRANSPOSED>(factors, 0, 16 * i));
+                multiply_squares<bf16>(held.narrow[0], held.narrow[1], left_square(gated.words),
+                                       square_at<SquareUse::RIGHT_TRANSPOSED>(factors, 0, 16 * i));
             return gated;
         });
         if (piece < PIECES - 1 || !squares || (place.across + 1) % strip)
@@ -96,23 +95,44 @@ template <class T> struct Gate {
 
 namespace {
 
-constexpr int LONGEST_STRIP = 8;
+// A shorter matmul has too few steps to hide its ending behind.
+constexpr int LEAST_INNER = 1024, LONGEST_STRIP = 8;
 
-bool mappable(const Tensor &t, Dtype dtype) {
-    return t.dtype == dtype && rows_aligned(t) && t.columns % PACK == 0 && t.rows > 1 && t.columns > 0 &&
+// cuBLASLt has tiles of many sizes, and so wins where these would leave more of the card idle.
+constexpr double LEAST_PLAIN_SHARE = 0.94, LEAST_GATED_SHARE = 0.88;
+
+bool mappable(const Tensor &t) {
+    return t.dtype == DTYPE_BF16 && rows_aligned(t) && t.columns % PACK == 0 && t.rows > 1 && t.columns > 0 &&
            t.stride >= t.columns && std::max(t.rows, t.stride) < 1 << 24;
 }
 
 bool suits(const matmul_args &op, const Launch &launch) {
-    Dtype dtype = op.a.dtype;
-    return !op.transpose_a && op.alpha == 1 && dtype != DTYPE_F32 && mappable(op.a, dtype) &&
-           mappable(op.b, dtype) && mappable(op.out, dtype) && !portable_kernels_forced() &&
+    return !op.transpose_a && op.alpha == 1 && op.a.columns >= (enabled & 4 ? 65 : LEAST_INNER) &&
+           mappable(op.a) && mappable(op.b) && mappable(op.out) && !portable_kernels_forced() &&
            attention::hopper_available(launch);
 }
 
-template <class T, bool ADDS>
+// Of the processors' time, the share that goes to rows and columns that exist.
+double useful_share(const Tensor &out, const Schedule &schedule, const Launch &launch) {
+    double tiles = (double)rounds_of(schedule, launch) * schedule.strip * (launch.processors / PAIR);
+    return enabled & 4 ? 1 : (double)out.rows * (double)out.columns / (tiles * TILE * TILE);
+}
+
+// Longer strips leave fewer sums, of which scratch holds those of `most_strips`.
+Schedule schedule_gate(const Tensor &out, int64_t most_strips, const Launch &launch) {
+    int64_t tiles = divide_up(out.columns, HALF);
+    Schedule best = schedule_of(out.rows, tiles, (int)divide_up(tiles, most_strips));
+    for (int strip = best.strip + 1; strip <= LONGEST_STRIP; strip++) {
+        Schedule longer = schedule_of(out.rows, tiles, strip);
+        if (rounds_of(longer, launch) * strip <= rounds_of(best, launch) * best.strip)
+            best = longer;
+    }
+    return best;
+}
+
+template <bool ADDS>
 const char *launch_plain(const matmul_args &op, const Schedule &schedule, const Launch &launch) {
-    Store<T, ADDS> store = {};
+    Store<ADDS> store = {};
     TRY(map_pieces(op.out, store.out));
     if (ADDS)
         TRY(map_pieces(op.addend, store.addend));
@@ -120,69 +140,48 @@ const char *launch_plain(const matmul_args &op, const Schedule &schedule, const 
                           : launch_pairs<false>(op.a, {op.b, op.b}, schedule, store, launch);
 }
 
-template <class T>
-const char *launch_gated(const matmul_args &op, const gated_narrow_args &gate, const Schedule &schedule,
-                         const Launch &launch) {
-    int squares_down = schedule.down * TILE / FRAGMENT_ROWS;
-    float4 *squares = gate.a.columns ? (float4 *)gate.scratch.data : nullptr;
-    Gate<T> ending = {{}, {}, {}, squares, squares_down, schedule.strip, Curve<T>(gate.function)};
-    TRY(map_pieces(gate.gate, ending.halves[0]));
-    TRY(map_pieces(gate.up, ending.halves[1]));
-    TRY(map_pieces(gate.out, ending.out));
-    if (squares)
-        TRY(map_pieces(gate.a, ending.factor));
-    int64_t width = gate.out.columns;
-    TRY(launch_pairs<true>(op.a, {some_rows(op.b, 0, width), some_rows(op.b, width, width)}, schedule, ending,
-                           launch));
-    Sums sums((float)gate.alpha);
-    if (squares)
-        sums.add(gate.narrow, true, squares, schedule.across, squares_down);
-    return add_up(sums, launch);
-}
-
-// Of the processors' time, the share that goes to columns and rows that exist.
-double useful_share(const Tensor &out, const Schedule &schedule, const Launch &launch) {
-    double tiles = (double)rounds_of(schedule, launch) * schedule.strip * (launch.processors / PAIR);
-    return tuning.on & 4 ? 1 : (double)out.rows * (double)out.columns / (tiles * TILE * TILE);
-}
-
 } // namespace
 
 const char *try_matmul(const matmul_args &op, const Launch &launch, bool &done) {
     bool adds = op.addend.columns > 0;
-    if (!(tuning.on & 1) || !suits(op, launch) || op.a.dtype != DTYPE_BF16 ||
-        (adds && !mappable(op.addend, op.a.dtype)))
+    if (!(enabled & 1) || !suits(op, launch) || (adds && !mappable(op.addend)))
         return nullptr;
     Schedule schedule = schedule_of(op.out.rows, divide_up(op.out.columns, TILE), 1);
-    if (useful_share(op.out, schedule, launch) < 0.94)
+    if (useful_share(op.out, schedule, launch) < LEAST_PLAIN_SHARE)
         return nullptr;
     done = true;
-    return adds ? launch_plain<bf16, true>(op, schedule, launch)
-                : launch_plain<bf16, false>(op, schedule, launch);
+    return (adds ? launch_plain<true> : launch_plain<false>)(op, schedule, launch);
 }
 
 const char *try_gated(const matmul_args &op, const gated_narrow_args &gate, const Launch &launch,
                       bool &done) {
-    Dtype dtype = op.a.dtype;
-    if (!(tuning.on & 2) || !suits(op, launch) || !mappable(gate.out, dtype))
+    bool projects = gate.a.columns > 0;
+    if (!(enabled & 2) || !suits(op, launch) || !mappable(gate.out) ||
+        (projects && (!mappable(gate.a) || gate.a.rows > SLICE_RANKS)))
         return nullptr;
-    int64_t tiles = divide_up(gate.out.columns, HALF), strips = tiles;
-    if (gate.a.columns) {
-        strips = gate.scratch.columns / (divide_up(op.a.rows, TILE) * TILE / FRAGMENT_ROWS * SQUARE_BYTES);
-        if (strips == 0 || !mappable(gate.a, dtype) || gate.a.rows > SLICE_RANKS)
-            return nullptr;
-    }
-    Schedule schedule = schedule_of(op.a.rows, tiles, std::max(tuning.strip, (int)divide_up(tiles, strips)));
-    for (int strip = schedule.strip + 1; !tuning.strip && strip <= LONGEST_STRIP;
-         strip++) { // longer ones leave fewer sums
-        Schedule longer = schedule_of(op.a.rows, tiles, strip);
-        if (rounds_of(longer, launch) * strip <= rounds_of(schedule, launch) * schedule.strip)
-            schedule = longer;
-    }
-    if (useful_share(op.out, schedule, launch) < 0.88)
+    int squares_down = (int)divide_up(op.a.rows, TILE) * TILE / FRAGMENT_ROWS;
+    int64_t width = gate.out.columns,
+            most_strips = projects ? gate.scratch.columns / SQUARE_BYTES / squares_down : width;
+    if (most_strips == 0)
+        return nullptr;
+    Schedule schedule = schedule_gate(gate.out, most_strips, launch);
+    if (useful_share(op.out, schedule, launch) < LEAST_GATED_SHARE)
         return nullptr;
     done = true;
-    return (dtype == DTYPE_BF16 ? launch_gated<bf16> : launch_gated<f16>)(op, gate, schedule, launch);
+
+    Gate ending = {{}, {}, {}, nullptr, squares_down, schedule.strip, Curve<bf16>(gate.function)};
+    Sums sums((float)gate.alpha);
+    TRY(map_pieces(gate.gate, ending.halves[0]));
+    TRY(map_pieces(gate.up, ending.halves[1]));
+    TRY(map_pieces(gate.out, ending.out));
+    if (projects) {
+        ending.squares = (float4 *)gate.scratch.data;
+        sums.add(gate.narrow, true, ending.squares, schedule.across, squares_down);
+        TRY(map_pieces(gate.a, ending.factor));
+    }
+    TRY(launch_pairs<true>(op.a, {some_rows(op.b, 0, width), some_rows(op.b, width, width)}, schedule, ending,
+                           launch));
+    return add_up(sums, launch);
 }
 
 } // namespace dense

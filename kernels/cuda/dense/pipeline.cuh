@@ -1,9 +1,9 @@
-// A large matmul on Hopper's own instructions (sm_90a), whose Ending says what becomes of the sums.
+// A large bf16 matmul on Hopper's own instructions (sm_90a), whose Ending says what becomes of the sums.
 //
 // A pair of blocks (a cluster) stays on its processors and takes tile after tile. Each block has half of a
 // tile's rows, and loads half of b for both. One warp loads, and two warpgroups multiply. These round a
 // finished tile, hold it in registers, and end it piece by piece between the steps of the next, so that the
-// tensor cores never wait for a store.
+// tensor cores never wait for a store. Terms are added in order, wherever a row lies.
 #ifndef QLC_KERNELS_CUDA_DENSE_PIPELINE_CUH
 #define QLC_KERNELS_CUDA_DENSE_PIPELINE_CUH
 
@@ -19,7 +19,7 @@ namespace dense {
 constexpr int GROUP = 4 * WARP, MULTIPLIERS = 2, THREADS = (MULTIPLIERS + 1) * GROUP;
 constexpr int WARPS = MULTIPLIERS * GROUP / WARP, PAIR = 2, SLOTS = 4, DEPTH = PANEL_COLUMNS;
 constexpr int BLOCK_ROWS = WARPS * FRAGMENT_ROWS, TILE = PAIR * BLOCK_ROWS, HALF = TILE / PAIR;
-constexpr int PANEL_SQUARES = PANEL_COLUMNS / 16;
+constexpr int PANEL_SQUARES = PANEL_COLUMNS / 16, TALLEST_BAND = 8;
 
 using Left = SharedTile<BLOCK_ROWS, DEPTH>;
 template <bool TRANSPOSE> using Right = SharedTile<TRANSPOSE ? TILE : DEPTH, TRANSPOSE ? DEPTH : TILE>;
@@ -34,11 +34,10 @@ struct Memory {
     attention::Barrier arrived[WARPS];
 };
 
-// A job is a strip of tiles side by side. Jobs go down a band of rows and then across it, so that those that
-// run together share most of what they read.
+// A job is a strip of tiles side by side. Jobs go down a band of rows and then across it, there and back by
+// turns, so that those that run together share most of what they read.
 struct Schedule {
     int down, across, strip, band;
-    int turns;
 
     __host__ __device__ int jobs() const {
         return down * across;
@@ -49,7 +48,6 @@ template <class Ending> struct Problem {
     CUtensorMap a, b[PAIR];
     Schedule schedule;
     int inner;
-    uint64_t a_policy, b_policy, out_policy;
     Ending ending;
 };
 
@@ -65,58 +63,53 @@ using attention::uniform;
 
 constexpr int LOADER_REGISTERS = 24, MULTIPLIER_REGISTERS = 240;
 
-// Calls visit(place of the block, whether to go backwards) for each of its tiles.
+// Gives the places of the block's first warp.
 template <class Visit> DEVICE void for_each_tile(const Schedule &schedule, Visit visit) {
-    int count = 0;
     ROLLED for (int job = blockIdx.x / PAIR; job < schedule.jobs(); job += gridDim.x / PAIR) {
         int band = job / (schedule.band * schedule.across), top = band * schedule.band;
         int height = min(schedule.band, schedule.down - top), within = job - top * schedule.across;
         int across = within / height, row = (top + within % height) * TILE + blockIdx.x % PAIR * BLOCK_ROWS;
-        if (band & schedule.turns & 1)
+        if (band % 2)
             across = schedule.across - 1 - across;
-        ROLLED for (int i = 0; i < schedule.strip; i++)
-            visit(Place{row, across * schedule.strip + i}, count++ & schedule.turns >> 1 & 1);
+        ROLLED for (int i = 0; i < schedule.strip; i++) visit(Place{row, across * schedule.strip + i});
     }
 }
 
 DEVICE void load_box(uint32_t target, const CUtensorMap &map, int row, int column,
-                     attention::Barrier &barrier, uint64_t policy = 0x1000000000000000) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-                 "l"(&map), "r"(2 * column), "r"(row), "r"(barrier.address()), "l"(policy)
+                     attention::Barrier &barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(target),
+                 "l"(&map), "r"(2 * column), "r"(row), "r"(barrier.address())
                  : "memory");
 }
 
 DEVICE void load_box_for_both(uint32_t target, const CUtensorMap &map, int row, int column,
-                              attention::Barrier &barrier, uint64_t policy) {
+                              attention::Barrier &barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(target),
-                 "l"(&map), "r"(2 * column), "r"(row), "r"(barrier.address()), "h"((uint16_t)3), "l"(policy)
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+                 "l"(&map), "r"(2 * column), "r"(row), "r"(barrier.address()), "h"((uint16_t)3)
                  : "memory");
 }
 
-// The last step, which may be short, comes first.
 template <bool TRANSPOSE, class Ending> DEVICE void load(const Problem<Ending> &problem, Memory &memory) {
     attention::Cursor<SLOTS> cursor;
-    int half = blockIdx.x % PAIR, last = (problem.inner - 1) / DEPTH;
-    for_each_tile(problem.schedule, [&](Place place, bool backwards) {
+    int half = blockIdx.x % PAIR;
+    for_each_tile(problem.schedule, [&](Place place) {
         int column = Ending::first_column(place.across, half);
-        ROLLED for (int step = 0; step <= last; step++) {
+        ROLLED for (int inner = 0; inner < problem.inner; inner += DEPTH) {
             int slot = cursor.wait_until_released(memory.ring);
-            int inner = (backwards || step == 0 ? last - step : step - 1) * DEPTH;
             attention::Barrier &filled = memory.ring.filled[slot];
             filled.announce(sizeof memory.slots[slot]);
             if (!elected())
                 continue;
             uint32_t right = shared_address(memory.slots[slot].right) + half * Right<TRANSPOSE>::BYTES / PAIR;
             if (TRANSPOSE)
-                load_box_for_both(right, problem.b[half], column, inner, filled, problem.b_policy);
+                load_box_for_both(right, problem.b[half], column, inner, filled);
             UNROLLED for (int left = 0; !TRANSPOSE && left < HALF; left += PANEL_COLUMNS) {
                 load_box_for_both(right + Right<false>::offset(0, left), problem.b[half], inner,
-                                  column + left, filled, problem.b_policy);
+                                  column + left, filled);
             }
-            load_box(shared_address(memory.slots[slot].left), problem.a, place.row, inner, filled,
-                     problem.a_policy);
+            load_box(shared_address(memory.slots[slot].left), problem.a, place.row, inner, filled);
         }
     });
     // The other block arrives at this one's barriers until it is done.
@@ -127,7 +120,7 @@ template <bool TRANSPOSE, class Ending> DEVICE void load(const Problem<Ending> &
 // How a warp moves pieces, one at a time each way.
 class Port {
   public:
-    DEVICE Port(Memory &memory, int warp, uint64_t policy) : memory(memory), warp(warp), policy(policy) {}
+    DEVICE Port(Memory &memory, int warp) : memory(memory), warp(warp) {}
 
     // square(i) gives the piece's columns from 16 i on.
     template <class SquareOf>
@@ -145,10 +138,9 @@ class Port {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
         if (elected())
-            asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint "
-                         "[%0, {%1, %2}], [%3], %4;\n"
+            asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
                          "cp.async.bulk.commit_group;" ::"l"(&map),
-                         "r"(2 * column), "r"(row), "r"(piece.address), "l"(policy)
+                         "r"(2 * column), "r"(row), "r"(piece.address)
                          : "memory");
     }
 
@@ -172,36 +164,44 @@ class Port {
   private:
     Memory &memory;
     const int warp;
-    const uint64_t policy;
     int parity = 0;
 };
 
-template <class T, bool TRANSPOSE> class Multiplier {
+template <bool TRANSPOSE> class Multiplier {
   public:
     Fragment<TILE> sums;
 
     DEVICE Multiplier(Memory &memory, int warp) : memory(memory), warp(warp) {}
 
-    DEVICE void begin(int depth) {
+    DEVICE void begin() {
         slot = cursor.wait_until_filled(memory.ring);
         multiply<false>(0, 16);
-        ROLLED for (int inner = 16; inner < depth; inner += 16) multiply<true>(inner, 16);
+        multiply<true>(16, DEPTH - 16);
     }
 
     DEVICE void step() {
-        int previous = slot;
-        slot = cursor.wait_until_filled(memory.ring);
-        multiply<true>(0, DEPTH);
-        attention::await<1>();
-        release(previous);
+        advance([&] { multiply<true>(0, DEPTH); });
     }
 
-    DEVICE void finish() {
+    // The last step is short where an adapter's ranks end the inner dimension.
+    DEVICE void finish(int depth) {
+        advance([&] {
+            multiply<true>(0, 16);
+            ROLLED for (int inner = 16; inner < depth; inner += 16) multiply<true>(inner, 16);
+        });
         attention::await<0>(sums);
         release(slot);
     }
 
   private:
+    template <class Start> DEVICE void advance(Start start) {
+        int previous = slot;
+        slot = cursor.wait_until_filled(memory.ring);
+        start();
+        attention::await<1>();
+        release(previous);
+    }
+
     template <bool ADD> DEVICE void multiply(int first, int depth) {
         using attention::describe;
         // An address's highest bits tell the blocks of a cluster apart, and a descriptor has no room for
@@ -209,11 +209,11 @@ template <class T, bool TRANSPOSE> class Multiplier {
         uint32_t address = shared_address(memory.slots) % (1 << 18) + slot * sizeof memory.slots[0];
         uint64_t left = describe(Left{address}, warp / 4 * 64, 0);
         uint64_t right = describe(Right<TRANSPOSE>{address + Left::BYTES}, 0, 0);
-        constexpr int RIGHT_BYTES = TRANSPOSE ? sizeof(T) : PANEL_ROW_BYTES; // for each inner index
+        constexpr int RIGHT_BYTES = TRANSPOSE ? sizeof(bf16) : PANEL_ROW_BYTES; // for each inner index
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         UNROLLED for (int i = 0; i < depth; i += 16) {
-            attention::multiply_wide<T, ADD, !TRANSPOSE>(sums, left + (first + i) * sizeof(T) / 16,
-                                                         right + (first + i) * RIGHT_BYTES / 16);
+            attention::multiply_wide<bf16, ADD, !TRANSPOSE>(sums, left + (first + i) * sizeof(bf16) / 16,
+                                                            right + (first + i) * RIGHT_BYTES / 16);
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
@@ -240,21 +240,21 @@ template <class T, bool TRANSPOSE> class Multiplier {
 // places of the tile that is held and of the one in the making. Either row is negative if there is none.
 template <bool TRANSPOSE, class Ending>
 DEVICE void multiply(const Problem<Ending> &problem, Memory &memory, int warp) {
-    Multiplier<typename Ending::Element, TRANSPOSE> multiplier(memory, warp);
-    Port port(memory, warp, problem.out_policy);
+    Multiplier<TRANSPOSE> multiplier(memory, warp);
+    Port port(memory, warp);
     typename Ending::Held held = {};
     Place place = {-1, 0};
     int whole_steps = (problem.inner - 1) / DEPTH;
-    for_each_tile(problem.schedule, [&](Place next, bool) {
+    for_each_tile(problem.schedule, [&](Place next) {
         next.row += warp * FRAGMENT_ROWS;
-        multiplier.begin(problem.inner - whole_steps * DEPTH);
+        multiplier.begin();
         UNROLLED for (int piece = 0; piece <= Ending::PIECES; piece++) {
-            int steps = (whole_steps + piece) / (Ending::PIECES + 1);
+            int steps = (whole_steps - 1 + piece) / (Ending::PIECES + 1);
             ROLLED for (int step = 0; step < steps; step++) multiplier.step();
             if (piece < Ending::PIECES)
                 problem.ending.end(piece, held, place, next, port);
         }
-        multiplier.finish();
+        multiplier.finish(problem.inner - whole_steps * DEPTH);
         problem.ending.hold(multiplier.sums, held);
         place = next;
     });
@@ -305,7 +305,7 @@ inline const char *map_pieces(const Tensor &tensor, CUtensorMap &map) {
 inline Schedule schedule_of(int64_t rows, int64_t tiles_across, int strip) {
     int down = (int)divide_up(rows, TILE);
     return {down, (int)divide_up(tiles_across, strip), strip,
-            (int)divide_up(down, divide_up(down, tuning.band)), tuning.turns};
+            (int)divide_up(down, divide_up(down, TALLEST_BAND))};
 }
 
 // The jobs that the busiest pair takes.
@@ -313,20 +313,16 @@ inline int rounds_of(const Schedule &schedule, const Launch &launch) {
     return (int)divide_up(schedule.jobs(), launch.processors / PAIR);
 }
 
-// Each block of a pair has its own b.
+// Each block of a pair has its own b, and a has over DEPTH columns. Processors that would not shorten the
+// matmul are left to other streams.
 template <bool TRANSPOSE, class Ending>
 const char *launch_pairs(const Tensor &a, const Tensor (&b)[PAIR], const Schedule &schedule,
                          const Ending &ending, const Launch &launch) {
-    constexpr uint64_t POLICIES[] = {0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000};
-    Problem<Ending> problem = {
-        {},    {}, schedule, (int)a.columns, POLICIES[tuning.a], POLICIES[tuning.b], POLICIES[tuning.out],
-        ending};
+    Problem<Ending> problem = {{}, {}, schedule, (int)a.columns, ending};
     TRY(attention::make_byte_map(a, BLOCK_ROWS, PANEL_ROW_BYTES, problem.a));
     for (int half = 0; half < PAIR; half++)
         TRY(attention::make_byte_map(b[half], TRANSPOSE ? HALF : DEPTH, PANEL_ROW_BYTES, problem.b[half]));
     int pairs = (int)divide_up(schedule.jobs(), rounds_of(schedule, launch));
-    if (tuning.pairs)
-        pairs = std::min(schedule.jobs(), tuning.pairs);
     return launch_overlapping<kernel<TRANSPOSE, Ending>>(launch, PAIR * pairs, THREADS, sizeof(Memory),
                                                          problem);
 }
