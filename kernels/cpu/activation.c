@@ -7,13 +7,13 @@
 
 typedef struct {
     float linear, cubic;
-    bool bare;
+    float bare; // 1 or 0: GCC vectorizes no loop that selects by a bool
 } Curve;
 
 static const Curve CURVES[ACTIVATION_COUNT] = {
-    [ACTIVATION_SILU] = {1, 0, false},
-    [ACTIVATION_GELU_TANH] = {M_2_SQRTPI * M_SQRT2, M_2_SQRTPI *M_SQRT2 * 0.044715, false},
-    [ACTIVATION_SIGMOID] = {1, 0, true},
+    [ACTIVATION_SILU] = {1, 0, 0},
+    [ACTIVATION_GELU_TANH] = {M_2_SQRTPI * M_SQRT2, M_2_SQRTPI *M_SQRT2 * 0.044715, 0},
+    [ACTIVATION_SIGMOID] = {1, 0, 1},
 };
 
 typedef struct {
@@ -25,9 +25,9 @@ static inline Activated activate(Curve curve, float x) {
     // Taken from the side where exp cannot overflow, and with no 1 - sigmoid to cancel.
     float decay = exp_flushed(-fabsf(u)), upper = 1 / (1 + decay), lower = decay * upper;
     float sigmoid = u < 0 ? lower : upper;
-    float lead = curve.bare ? 1 : x;
+    float lead = curve.bare > 0 ? 1 : x;
     return (Activated){lead * sigmoid,
-                       (curve.bare ? 0 : sigmoid) + upper * lower * lead * (curve.linear + 3 * bend)};
+                       (curve.bare > 0 ? 0 : sigmoid) + upper * lower * lead * (curve.linear + 3 * bend)};
 }
 
 VECTORIZED static SPAN_RULE(activation_span) {
