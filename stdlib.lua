@@ -185,6 +185,9 @@ constructors.recipe = {
           kind = "boolean",
           about = "whether the layers' weights are dequantized once, on loading, at a cost in memory",
         },
+        fuse_dequantizing = {
+          kind = "boolean", about = "whether the layers' matmuls read 4-bit weights as they are stored",
+        },
         halve_weights = {
           kind = "boolean", about = "whether the largest matmuls dequantize half of their weights at a time",
         },

@@ -3,6 +3,7 @@
 #include "kernels/generation/linear.h"
 #include "kernels/generation/sampling.h"
 #include "kernels/narrow.h"
+#include "kernels/parts.h"
 #include "kernels/recurrent/delta_rule.h"
 
 // cuBLAS's documentation recommends this workspace for Hopper.
@@ -34,6 +35,10 @@ ScratchNeed op_scratch(Op op, const Arguments *args) {
     case OP_matmul_fp8:
     case OP_narrow_backward:
         return (ScratchNeed){0, MATMUL_WORKSPACE_BYTES};
+    case OP_matmul_nf4: {
+        int64_t least = nf4_least_slice_bytes(&args->matmul_nf4);
+        return (ScratchNeed){least, least > MATMUL_WORKSPACE_BYTES ? least : MATMUL_WORKSPACE_BYTES};
+    }
     case OP_gated_narrow:
         return swept_gate(args->gated_narrow.gate, gate_slab_row_bytes(&args->gated_narrow));
     case OP_gated_narrow_backward:

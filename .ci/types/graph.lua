@@ -41,6 +41,7 @@
 ---@field crossing_token_bytes number that a pipeline would send on after it
 ---@field saved SavedValue[]
 ---@field restored_token_bytes? number that the backward pass writes again, and that could be saved too
+---@field reads_codes? true whether some matmul dequantizes its own weights
 ---@field hidden_s number that dequantizing ahead saves; already taken off forward_s and backward_s
 ---@field restore_s? number
 ---@field dequantize_s? number that keeping its weights dequantized spares

@@ -95,6 +95,7 @@ static const Stage LOWERING[] = {
     PASS(recompute, UNORDERED),
     PASS(add_caches, UNORDERED),
     PASS(keep_weights, 0),
+    PASS(fuse_dequantizing, 0),
     PASS(halve_weights, UNORDERED),
     PASS(size_sampling, 0), // `schedule` cannot order the caches' uses after this
     PASS(chunk_rows, 0),

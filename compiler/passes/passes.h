@@ -83,17 +83,24 @@ typedef struct {
     Role role;
 } Learning;
 
+// What decides whether a matmul reads 4-bit weights as they are stored.
+typedef struct {
+    int64_t rows, idle_rows; // of a usual launch; with no rows, none does
+    bool always;             // even where that is slower
+} CodeReading;
+
 // How it runs. These change results by rounding at most.
 typedef struct {
     int64_t capacity[PACKING_COUNTS];
     int64_t head_rows, mlp_rows;   // of a chunk
     int64_t most_staged_bytes;     // of a matmul's weights, above which it runs in halves
     Indices recomputed, offloaded; // buffers of the derived graph; the backward pass finds the others kept
-    Indices keeping_inputs;        // layers that save what restore_inputs would write again
-    Indices keeping_weights;       // layers whose weights are dequantized once, on loading
-    Indices streamed;              // layers whose weights stay on the host
-    Indices sharded;               // layers whose weights are divided between
-    int64_t shards;                // this many ranks, a subgroup of
+    CodeReading code_reading;
+    Indices keeping_inputs;  // layers that save what restore_inputs would write again
+    Indices keeping_weights; // layers whose weights are dequantized once, on loading
+    Indices streamed;        // layers whose weights stay on the host
+    Indices sharded;         // layers whose weights are divided between
+    int64_t shards;          // this many ranks, a subgroup of
     const char *shards_group;
     bool host_embeddings, host_optimizer, decode_ahead;
     bool unpacked; // what follows from the weights alone is computed on loading; forward only
@@ -148,7 +155,7 @@ PassFunction divide_tokens, divide_experts, partition, add_reductions, add_excha
 // memory/
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
     decode_ahead, place, widen_scratch;
-PassFunction keep_weights, halve_weights, schedule, compact;
+PassFunction keep_weights, fuse_dequantizing, halve_weights, schedule, compact;
 
 // Whether the loss wants the reference of sampled targets, which no routine before step 1 could meet.
 static inline bool reference_runs_each_step(const Graph *graph) {
@@ -174,6 +181,10 @@ static inline bool dequantizes_four_bits(const Instruction *instruction) {
 
 // Whether it makes part of one matmul's weights from what loading left, and so could be done then.
 bool dequantizes_for_matmul(const Graph *graph, const Instruction *instruction);
+
+// What reading its codes adds to a matmul's time, in rows. Negative unless fuse_dequantizing would have it do
+// so.
+double fused_dequantizing_rows(const Graph *graph, const Instruction *instruction, CodeReading reading);
 
 // Emits it, unless the instruction emitted last can be extended to do its work too.
 void emit_coalesced(Graph *graph, Instruction instruction);

@@ -277,6 +277,7 @@ local function choice_rows(summary)
     return rows < choices.micro_batch_tokens and counted(rows, "row") .. " at a time" or "all rows at once"
   end
   local has_transfers = choices.offloaded_layers ~= "none" or choices.streamed_layers ~= "none"
+  local staging = choices.decode_ahead and "ahead" or "in line"
   local rows = {
     {
       "micro-batch", "up to " .. counted(choices.micro_batch_tokens, "token"),
@@ -290,8 +291,9 @@ local function choice_rows(summary)
     { "head", chunked(choices.head_rows) },
     { "MLP", chunked(choices.mlp_rows) },
     {
-      "dequantizing", choices.decode_ahead and "ahead" or "in line",
+      "dequantizing", choices.fuse_dequantizing and "in the matmuls" or staging,
       choices.dequantized_layers and "but only once " .. in_layers(choices.dequantized_layers)
+        or choices.fuse_dequantizing and "where that is faster, and else " .. staging
         or choices.decode_ahead and has_transfers and "except in layers that offload or stream" or nil,
     },
     { "fusion", choices.fuse and "on" or "off" },

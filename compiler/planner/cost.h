@@ -2,7 +2,7 @@
 #ifndef QLC_PLANNER_COST_H
 #define QLC_PLANNER_COST_H
 
-#include "compiler/graph/graph.h"
+#include "compiler/passes/passes.h"
 #include "runtime/base/json.h"
 #include "runtime/exec/work.h"
 
@@ -17,6 +17,7 @@ typedef struct {
     int64_t layer_targets; // in a chunk of a layer, where `counts` has those in a chunk of the head
     double keys_per_query;
     double idle_tokens; // that a matmul pays for beyond the real ones
+    CodeReading code_reading;
     Speeds speeds;
     json_object *links; // by the name of a group that divides layers' work: its members and bytes_per_s
     double message_s;   // beyond the time of its bytes

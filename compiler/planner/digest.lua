@@ -76,12 +76,13 @@ function digests.of(job, layout, stages, step_s)
     end
     costs[choice] = cost
   end
-  local mlp_rows, decode_ahead, dequantized = shape.mlp_rows, false, {}
+  local mlp_rows, decode_ahead, reads_codes, dequantized = shape.mlp_rows, false, false, {}
   for number, stage in ipairs(stages) do
     tally_stage(stage, layout.shard, count)
     local own = {}
-    for index = 1, #stage.levels.first do
+    for index, policy in ipairs(memory_levels.policies_at(stage.levels, stage.level)) do
       own[index] = stage.levels.first_layer + index - 1
+      reads_codes = reads_codes or not policy.keeps_weights and stage.levels.prices.layers[index].reads_codes
     end
     spans[number] = named_ranges(own, job.model.teacher)
     mlp_rows = math.min(mlp_rows, stage.choices.mlp_rows)
@@ -98,7 +99,7 @@ function digests.of(job, layout, stages, step_s)
       places = stages[1].choices.sampling.places, waves = sampling.waves, cache_bytes = sampling.cache_bytes,
       step_share = math.floor(sampling.seconds / step_s * 1e4 + 0.5) / 1e4,
     },
-    fuse = stages[1].choices.fuse, decode_ahead = decode_ahead,
+    fuse = stages[1].choices.fuse, decode_ahead = decode_ahead, fuse_dequantizing = reads_codes or nil,
     share_prefixes = stages[1].choices.share_prefixes or false,
     layout = layout.ranks > 1 and layouts.describe(layout) or nil,
     stage_layers = #stages > 1 and table.concat(spans, ", ") or nil,

@@ -39,7 +39,9 @@ local LEAN_GAIN = 1.05
 ---@param links table<string, Link>
 ---@return Prices
 function memory_levels.price(graph, shape, device, links)
-  local load = with(shape.load, { fill = shape.load.tokens / shape.capacity.tokens })
+  local load = with(shape.load, {
+    fill = shape.load.tokens / shape.capacity.tokens, code_reading = shape.code_reading,
+  })
   local parts = math.ceil(load.tokens / shape.mlp_rows)
   local head_parts = math.max(1, math.ceil(load.targets / shape.head_rows))
   local chunk = { tokens = math.ceil(load.tokens / parts), targets = math.ceil(load.targets / head_parts) }

@@ -135,12 +135,18 @@ static Learning read_learning(json_object *settings) {
     return learning;
 }
 
+static CodeReading read_code_reading(json_object *reading) {
+    return (CodeReading){json_integer(reading, "rows", 0), json_integer(reading, "idle_rows", 0),
+                         json_flag(reading, "always", false)};
+}
+
 static Choices read_choices(json_object *settings) {
     json_object *sampling = json_member(settings, "sampling", json_type_object);
     Choices choices = {
         .head_rows = json_integer(settings, "head_rows", 1),
         .mlp_rows = json_integer(settings, "mlp_rows", INT64_MAX),
         .most_staged_bytes = json_integer(settings, "most_staged_bytes", INT64_MAX),
+        .code_reading = read_code_reading(json_member(settings, "code_reading", json_type_object)),
         .recomputed = read_indices(settings, "recomputed"),
         .offloaded = read_indices(settings, "offloaded"),
         .keeping_inputs = read_indices(settings, "keeping_inputs"),
@@ -304,6 +310,9 @@ static int price(lua_State *lua) {
     Conditions conditions = read_conditions(lua);
     conditions.layer_targets = (int64_t)number_field(lua, 2, "layer_targets");
     conditions.links = host_to_json(lua, 4);
+    json_object *load = host_to_json(lua, 2);
+    conditions.code_reading = read_code_reading(json_member(load, "code_reading", json_type_object));
+    json_object_put(load);
     json_object *prices = price_step(graph_check(lua, 1), &conditions);
     json_object_put(conditions.links);
     host_push_json(lua, prices);

@@ -7,6 +7,7 @@
 typedef struct {
     double forward_s, backward_s, hidden_s, restored_token_bytes, mixed_token_bytes;
     double dequantize_s, dequantized_bytes; // that keeping the weights dequantized spares, and adds
+    bool reads_codes;
 } Totals;
 
 typedef struct {
@@ -120,6 +121,8 @@ static json_object *price_layer(Pricer *pricer, int32_t index) {
     add_to(layer, "backward_s", totals->backward_s);
     add_to(layer, "hidden_s", totals->hidden_s);
     add_to(layer, "mixed_token_bytes", totals->mixed_token_bytes);
+    if (totals->reads_codes)
+        json_object_object_add(layer, "reads_codes", json_object_new_boolean(true));
     if (totals->dequantized_bytes > 0) {
         add_to(layer, "dequantize_s", totals->dequantize_s);
         add_to(layer, "dequantized_bytes", totals->dequantized_bytes);
@@ -172,6 +175,18 @@ static void price_dequantizing(const Graph *graph, const Instruction *instructio
                 (role->written ? 1 : -1) * (double)view->rows * row_bytes(graph, *view);
 }
 
+// Dequantizing inside a matmul is priced where it would otherwise run. Gives a negative time for anything
+// else.
+static double fused_dequantizing_seconds(const Pricer *pricer, const Instruction *instruction) {
+    const Graph *graph = pricer->graph;
+    if (!pricer->conditions->code_reading.rows || !dequantizes_for_matmul(graph, instruction))
+        return -1;
+    View out = instruction->operands[op_operand_named(instruction->op, "out")];
+    double rows = fused_dequantizing_rows(graph, uses_reader(&graph->uses, out, OP_matmul),
+                                          pricer->conditions->code_reading);
+    return 2 * rows * (double)(out.rows * out.columns) / pricer->conditions->speeds.flops_per_s[WORK_MATMUL];
+}
+
 static void price_time(Pricer *pricer, const Instruction *instruction, json_object *prices) {
     const Program *program = &pricer->graph->program;
     Instruction roomy = *instruction; // the graph may have been derived for a smaller capacity
@@ -181,8 +196,10 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
     Conditions conditions = *pricer->conditions;
     if (kind == REGION_LAYER)
         conditions.counts[COUNT_TARGETS] = conditions.layer_targets;
-    double seconds = instruction_group(instruction) ? message_seconds(pricer, &roomy)
-                                                    : cost_seconds(&pricer->usual, &roomy, &conditions);
+    double fused_s = fused_dequantizing_seconds(pricer, instruction);
+    double seconds = fused_s >= 0                     ? fused_s
+                     : instruction_group(instruction) ? message_seconds(pricer, &roomy)
+                                                      : cost_seconds(&pricer->usual, &roomy, &conditions);
     Totals *totals = &pricer->totals[instruction->region];
     bool forward = instruction->block == BLOCK_FORWARD || instruction->block == BLOCK_SURVEY ||
                    instruction->block == BLOCK_REFERENCE;
@@ -197,7 +214,8 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
             totals->mixed_token_bytes += row_bytes(pricer->graph, instruction->combine.out);
         if (dequantizes_for_matmul(pricer->graph, instruction))
             price_dequantizing(pricer->graph, instruction, seconds, totals);
-        totals->hidden_s += cost_hidden_seconds(instruction, &pricer->conditions->speeds);
+        totals->reads_codes |= fused_s >= 0;
+        totals->hidden_s += fused_s >= 0 ? 0 : cost_hidden_seconds(instruction, &pricer->conditions->speeds);
     } else {
         add_to(prices, kind == REGION_HEAD && instruction->operands[0].count ? "head_s" : "other_s", seconds);
     }

@@ -33,6 +33,7 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field recomputed integer[] buffers
 ---@field offloaded integer[] buffers
 ---@field most_staged_bytes? integer
+---@field code_reading? CodeReading
 ---@field keeping_inputs integer[] layers
 ---@field keeping_weights integer[] layers
 ---@field streamed integer[] layers
@@ -223,7 +224,7 @@ local function choices_at(state, levels, level)
   end
   return {
     capacity = shape.capacity, head_rows = shape.head_rows, mlp_rows = shape.mlp_rows,
-    most_staged_bytes = shape.most_staged_bytes,
+    most_staged_bytes = shape.most_staged_bytes, code_reading = shape.code_reading,
     recomputed = buffers.recompute, offloaded = buffers.offload,
     streamed = streamed, keeping_inputs = keeping, keeping_weights = dequantized,
     sharded = layout.shard > 1 and all or nil, shards = layout.shard > 1 and layout.shard or nil,

@@ -32,12 +32,15 @@ local LEAN_HEAD_ROWS, LEAN_STAGED_BYTES = 1024, 128 << 20
 ---@field keys_per_query number
 ---@field idle_tokens integer
 
+---@alias CodeReading { rows: integer, idle_rows: integer, always?: boolean }
+
 ---@class Shape
 ---@field capacity Counts of one rank, as is the load
 ---@field whole_tokens integer that a micro-batch may have, over all the ranks that divide it
 ---@field head_rows integer
 ---@field mlp_rows integer
 ---@field most_staged_bytes? integer
+---@field code_reading? CodeReading
 ---@field micro_batches number in a step, on average
 ---@field step_tokens number as metrics.jsonl counts them: both sides of a pair in full
 ---@field load Load
@@ -242,6 +245,18 @@ local function chunk_rows(tokens, rows)
 end
 
 ---@param job Job
+---@param shape Shape
+---@return CodeReading?
+local function code_reading(job, shape)
+  local pins, load = job.recipe.settings.execution, shape.load
+  if pins.fuse_dequantizing or pins.fuse_dequantizing == nil and pins.fuse and job.device.reads_codes then
+    local rows = math.ceil(load.tokens / math.ceil(load.tokens / shape.mlp_rows))
+    return { rows = rows, idle_rows = load.idle_tokens, always = pins.fuse_dequantizing }
+  end
+  return nil
+end
+
+---@param job Job
 ---@param layout Layout
 ---@return Shape[] the largest first and the smallest last
 function shapes.list(job, layout)
@@ -266,6 +281,7 @@ function shapes.list(job, layout)
       local is_lean = pins.halve_weights == nil and job.device.backend == "cuda"
         and shape.head_rows < math.min(LEAN_HEAD_ROWS, shape.capacity.targets // 2)
       shape.most_staged_bytes = pins.halve_weights and 0 or is_lean and LEAN_STAGED_BYTES or nil
+      shape.code_reading = code_reading(job, shape)
       local key = ("%d %d %d"):format(rows, shape.head_rows, shape.mlp_rows)
       if not seen[key] then
         list[#list + 1], seen[key] = shape, true

@@ -2,24 +2,18 @@
 #ifndef QLC_KERNELS_GENERATION_LINEAR_H
 #define QLC_KERNELS_GENERATION_LINEAR_H
 
-#include "kernels/nf4.h"
-#include "kernels/ops.h"
+#include "kernels/parts.h"
 
-// Part p's operands are those from FIRST_PART_OPERAND + p * PART_OPERANDS on, in dequantize_nf4's order.
-enum { MAX_PARTS = 3, FIRST_PART_OPERAND = 3, PART_OPERANDS = 4, RANK_MULTIPLE = 8 };
+enum { RANK_MULTIPLE = 8 };
 
-// The launch that would dequantize a part. Its `out` is only a shape.
 static inline dequantize_nf4_args linear_part(const decode_linear_args *op, int part) {
-    const Tensor *own = (const Tensor *)op + FIRST_PART_OPERAND + (int64_t)part * PART_OPERANDS;
-    int64_t columns = op->x.columns;
-    dequantize_nf4_args source = {
-        own[0], own[1], own[2], own[3], {NULL, 2 * own[0].columns / columns, columns, columns, op->x.dtype},
-        1};
+    dequantize_nf4_args source = weight_part((const Tensor *)op, part, op->x.columns);
+    source.round_factors = 1;
     return source;
 }
 
 static inline int linear_parts(const decode_linear_args *op) {
-    return op->codes2.columns ? 3 : op->codes1.columns ? 2 : 1;
+    return weight_parts((const Tensor *)op);
 }
 
 enum {

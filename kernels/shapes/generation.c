@@ -5,27 +5,6 @@
 
 enum { MAX_SIDE = 1 << 20 }; // keeps the sizes of scratch, and the kernels' 32-bit indices, from overflowing
 
-static const char *check_parts(const decode_linear_args *args) {
-    int64_t outputs = 0;
-    for (int index = 0; index < MAX_PARTS; index++) {
-        dequantize_nf4_args part = linear_part(args, index);
-        if (index >= linear_parts(args)) {
-            REQUIRE(!present(part.scales) && !present(part.group_scales) && !present(part.offset),
-                    "a part needs its codes");
-            continue;
-        }
-        REQUIRE(present(part.codes) && part.out.rows > 0 && present(part.offset) == present(args->offset0),
-                "parts must come in order, and all or none be double-quantized");
-        const char *broken = check_dequantize_nf4(&part);
-        if (broken)
-            return broken;
-        outputs += part.out.rows;
-    }
-    REQUIRE(is(args->out, args->out.dtype, args->x.rows, outputs) && outputs <= MAX_SIDE,
-            "out must have x's rows, and a column for each row of the parts, up to 2^20");
-    return NULL;
-}
-
 const char *check_decode_linear(const decode_linear_args *args) {
     Tensor x = args->x, out = args->out, b = args->b;
     REQUIRE(is_float(x) && x.columns % NF4_BLOCK == 0 && x.columns <= MAX_SIDE && x.rows <= MAX_SIDE,
@@ -44,7 +23,13 @@ const char *check_decode_linear(const decode_linear_args *args) {
     REQUIRE(!present(args->bias) || is(args->bias, x.dtype, 1, out.columns), "bias must be one row of out");
     REQUIRE(out.dtype == x.dtype || out.dtype == DTYPE_F32, "out must have x's type or be f32");
     REQUIRE(absent_or_alike(args->addend, out), "addend must have out's shape and type");
-    return check_parts(args);
+    int64_t outputs = 0;
+    const char *broken = check_parts(&args->x, x.columns, &outputs);
+    if (broken)
+        return broken;
+    REQUIRE(is(out, out.dtype, x.rows, outputs) && outputs <= MAX_SIDE,
+            "out must have x's rows, and a column for each row of the parts, up to 2^20");
+    return NULL;
 }
 
 const char *check_decode_attention(const decode_attention_args *args) {

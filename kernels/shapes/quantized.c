@@ -1,6 +1,7 @@
 // Checks of the ops that write and read quantized weights.
 #include "kernels/experts.h"
 #include "kernels/nf4.h"
+#include "kernels/parts.h"
 #include "kernels/shapes/rules.h"
 
 static const char *quantized(Tensor matrix, Tensor codes, Tensor scales, Dtype scale_dtype) {
@@ -37,6 +38,47 @@ const char *check_dequantize_nf4(const dequantize_nf4_args *args) {
     REQUIRE(is_flag(args->round_factors), "round_factors must be 0 or 1");
     const char *broken = quantized(args->out, args->codes, args->scales, twice ? DTYPE_U8 : DTYPE_F32);
     return broken || !twice ? broken : double_quantized(args->scales, args->group_scales, args->offset);
+}
+
+const char *check_parts(const Tensor *operands, int64_t columns, int64_t *rows) {
+    bool twice = present(weight_part(operands, 0, columns).offset);
+    for (int index = 0; index < MAX_PARTS; index++) {
+        dequantize_nf4_args part = weight_part(operands, index, columns);
+        if (index >= weight_parts(operands)) {
+            REQUIRE(!present(part.scales) && !present(part.group_scales) && !present(part.offset),
+                    "a part needs its codes");
+            continue;
+        }
+        REQUIRE(present(part.codes) && part.out.rows > 0 && present(part.offset) == twice,
+                "parts must come in order, and all or none be double-quantized");
+        const char *broken = check_dequantize_nf4(&part);
+        if (broken)
+            return broken;
+        *rows += part.out.rows;
+    }
+    return NULL;
+}
+
+const char *check_matmul_nf4(const matmul_nf4_args *args) {
+    Tensor a = args->a, out = args->out;
+    REQUIRE(is_flag(args->transpose) && is_flag(args->fp4), "transpose and fp4 must be 0 or 1");
+    REQUIRE(is_float(a) && is(out, a.dtype, a.rows, out.columns), "out must have a's rows and float type");
+    REQUIRE(a.rows <= MAX_NF4_ROWS && a.columns <= MAX_NF4_SIDE && out.columns <= MAX_NF4_SIDE,
+            "a may have 2^24 rows, and a and out 2^18 columns");
+    REQUIRE(absent_or_alike(args->addend, out), "addend must have out's shape and type");
+    int64_t wide = nf4_wide_columns(args), narrow = a.columns - wide, rows = 0;
+    REQUIRE(wide > 0 && wide % NF4_BLOCK == 0 && out.columns % NF4_BLOCK == 0,
+            "W's sides must be multiples of 64");
+    REQUIRE(!present(args->factor) || (args->transpose ? is(args->factor, a.dtype, out.columns, narrow)
+                                                       : is(args->factor, a.dtype, narrow, out.columns)),
+            "factor must have a's type, and a side for out's columns");
+    const char *broken = check_parts(&args->a, args->transpose ? wide : out.columns, &rows);
+    if (broken)
+        return broken;
+    for (int index = 0; index < MAX_PARTS; index++)
+        REQUIRE(nf4_part(args, index).out.rows % NF4_BLOCK == 0, "a part's rows must be a multiple of 64");
+    REQUIRE(rows == (args->transpose ? out.columns : wide), "the parts must have W's rows");
+    return NULL;
 }
 
 const char *check_quantize_fp4(const quantize_fp4_args *args) {

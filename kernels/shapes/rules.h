@@ -87,4 +87,7 @@ static inline bool splits_into_heads(Tensor t, int64_t head_size) {
     return head_size > 0 && head_size <= MAX_HEAD_SIZE && head_size % 8 == 0 && t.columns % head_size == 0;
 }
 
+// Checks the parts of parts.h, and adds up their rows.
+const char *check_parts(const Tensor *operands, int64_t columns, int64_t *rows);
+
 #endif

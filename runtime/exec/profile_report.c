@@ -22,19 +22,18 @@ static void describe_extent(const Program *program, View view, bool of_rows, cha
 
 // Matmuls of different shapes perform too differently to share a line.
 static void label_row(const Program *program, const Instruction *instruction, Row *row) {
-    const matmul_fp8_fields *fp8 = &instruction->matmul_fp8;
-    const matmul_fields *matmul = instruction->op == OP_matmul_fp8
-                                      ? &(matmul_fields){fp8->a, fp8->b, fp8->addend, .out = fp8->out}
-                                      : &instruction->matmul;
-    if (instruction->op != OP_matmul && instruction->op != OP_matmul_fp8) {
-        snprintf(row->label, sizeof row->label, "%s", OPS[instruction->op].name);
+    Op op = instruction->op;
+    if (op != OP_matmul && op != OP_matmul_fp8 && op != OP_matmul_nf4) {
+        snprintf(row->label, sizeof row->label, "%s", OPS[op].name);
         return;
     }
+    const View *operands = instruction->operands, out = operands[op_operand_named(op, "out")];
     char rows[21], inner[21];
-    describe_extent(program, matmul->out, true, rows, sizeof rows);
-    describe_extent(program, matmul->a, matmul->transpose_a, inner, sizeof inner);
-    snprintf(row->label, sizeof row->label, "%s %s x %s x %" PRId64 "%s", OPS[instruction->op].name, rows,
-             inner, matmul->out.columns, matmul->addend.buffer ? " +" : "");
+    describe_extent(program, out, true, rows, sizeof rows);
+    describe_extent(program, operands[0], op == OP_matmul && instruction->matmul.transpose_a, inner,
+                    sizeof inner);
+    snprintf(row->label, sizeof row->label, "%s %s x %s x %" PRId64 "%s", OPS[op].name, rows, inner,
+             out.columns, operands[op_operand_named(op, "addend")].buffer ? " +" : "");
 }
 
 static void add_sample(Row *row, const Sample *sample, Rates rates) {

@@ -40,6 +40,9 @@ Work op_work(Op op, const Arguments *args, double keys_per_query) {
     case OP_matmul_fp8:
         work.flops = 2 * elements(args->matmul_fp8.a) * args->matmul_fp8.out.columns;
         break;
+    case OP_matmul_nf4:
+        work.flops = 2 * elements(args->matmul_nf4.a) * args->matmul_nf4.out.columns;
+        break;
     case OP_decode_linear:
         work.flops = 2 * elements(args->decode_linear.x) * args->decode_linear.out.columns;
         break;

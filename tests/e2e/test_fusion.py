@@ -59,3 +59,22 @@ def test_weights_that_are_kept_dequantized_give_the_same_bits(tmp_path, settings
     assert result.adapter_file.read_bytes() == expected.adapter_file.read_bytes()
     after_loading = qlc("dump", tmp_path / "plan.bin").stdout.partition("block forward")[2]
     assert "= matmul" in after_loading and "dequantize_nf4" not in after_loading
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", ()),
+        ("qwen2", ("quant=fp4 {}", "execution.recompute=all", "execution.mlp_rows=32")),
+        ("qwen3", ("execution.stream_weights=true", "execution.decode_ahead=true")),
+    ],
+)
+def test_matmuls_can_read_their_weights_as_they_are_stored(tmp_path, family, settings):
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
+    project = Project(tmp_path, family=family, num_hidden_layers=2, **sizes, head_dim=64)
+    expected_line, expected = first_step(project, *settings)
+    line, gradient = first_step(project, *settings, "execution.fuse_dequantizing=true")
+    assert line["loss"] == pytest.approx(expected_line["loss"], rel=1e-5)
+    assert_gradients_match(gradient, expected)
+    assert instructions(project, "matmul_nf4")
+    assert not instructions(project, "dequantize_nf4") + instructions(project, "dequantize_fp4")

@@ -22,7 +22,9 @@ BENCH = ROOT / "recipes/bench"
 
 def pins(tokens, head_rows=2048, mlp_rows=None, saving=()):
     """Every choice of the planner, so that a change to its prices changes nothing here."""
-    choices = {name: name in saving for name in ("offload", "stream_weights", "host_embeddings")}
+    choices = {
+        name: name in saving for name in ("offload", "stream_weights", "host_embeddings", "fuse_dequantizing")
+    }
     choices["host_optimizer"] = choices["keep_dequantized"] = False
     choices |= {"recompute": "all" if "recompute" in saving else "none", "decode_ahead": True}
     choices |= {"micro_batch_tokens": tokens, "head_rows": head_rows, "mlp_rows": mlp_rows or tokens}
@@ -52,7 +54,7 @@ BENCH_PINS = {
     "small": pins(2048, 512, saving=RECOMPUTED),
     "small-pairs": pins(3072, 1536, saving=RECOMPUTED),
     "streamed": pins(8192, 1024, 4096, STREAMED),
-    "tight": pins(2048, 1024, saving=["host_embeddings"]),
+    "tight": pins(2048, 1024, saving=["host_embeddings", "fuse_dequantizing"]),
     "uneven": pins(9165, 1833),
 }
 

@@ -69,7 +69,7 @@ template <int RUNNING, typename... Results> __device__ void await(Results &...re
 // The operands that follow the matrices: whether to add to the sums, two signs, and the transposes.
 template <typename Element, bool ADD, bool TRANSPOSE_LEFT = false, bool TRANSPOSE_RIGHT = false, int COLUMNS>
 __device__ void multiply_transposed(Fragment<COLUMNS> &sums, uint64_t left, uint64_t right) {
-    static_assert(COLUMNS % 32 == 0 && COLUMNS != 96 && COLUMNS <= 192);
+    static_assert(COLUMNS % 32 == 0 && COLUMNS != 96 && COLUMNS != 224 && COLUMNS <= 256);
 #define WITH_COLUMNS(columns, operands)                                                                      \
     if constexpr (COLUMNS == columns)                                                                        \
     WGMMA(columns, operands, "l"(left), "l"(right), "n"((int)ADD), "n"((int)TRANSPOSE_LEFT),                 \
@@ -79,6 +79,7 @@ __device__ void multiply_transposed(Fragment<COLUMNS> &sums, uint64_t left, uint
     WITH_COLUMNS(128, "%64, %65, %66, 1, 1, %67, %68");
     WITH_COLUMNS(160, "%80, %81, %82, 1, 1, %83, %84");
     WITH_COLUMNS(192, "%96, %97, %98, 1, 1, %99, %100");
+    WITH_COLUMNS(256, "%128, %129, %130, 1, 1, %131, %132");
 #undef WITH_COLUMNS
 }
 

@@ -56,7 +56,9 @@ const char *make_byte_map(const Tensor &tensor, int box_rows, int box_bytes, CUt
     cuuint32_t box[] = {(cuuint32_t)box_bytes, (cuuint32_t)box_rows}, steps[] = {1, 1};
     return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, tensor.data, sizes, &stride_bytes, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                  box_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                  : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                    : CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

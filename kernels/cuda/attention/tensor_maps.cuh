@@ -17,7 +17,7 @@ struct TensorMaps {
 
 const char *make_tensor_maps(const Problem &problem, TensorMaps &maps, int box_rows = BOX_ROWS);
 
-// Any matrix as rows of bytes, in swizzled boxes that are 64 or 128 of them wide.
+// Any matrix as rows of bytes, in swizzled boxes that are 32, 64 or 128 of them wide.
 const char *make_byte_map(const Tensor &tensor, int box_rows, int box_bytes, CUtensorMap &map);
 
 } // namespace attention

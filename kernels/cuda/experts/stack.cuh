@@ -43,44 +43,6 @@ template <class T> struct Problem {
     }
 };
 
-// Byte i of the result is the byte of a and b that nibble i of `selector` names, from 0 to 7.
-DEVICE uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
-    uint32_t result;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
-    return result;
-}
-
-// The 16 scaled levels are rounded once, and looked up in registers, a byte of four weights at a time: shared
-// memory has no bandwidth to spare.
-template <class T> struct ScaledLevels {
-    uint32_t lows[4], highs[4];
-
-    DEVICE ScaledLevels(const Problem<T> &problem, float scale) {
-        UNROLLED for (int half = 0; half < 2; half++) {
-            auto table =
-                Pack<T>::rounded(floats_of([&](int i) { return problem.levels[PACK * half + i] * scale; }));
-            UNROLLED for (int i = 0; i < 2; i++) {
-                lows[2 * half + i] = permute(table.words[2 * i], table.words[2 * i + 1], 0x6420);
-                highs[2 * half + i] = permute(table.words[2 * i], table.words[2 * i + 1], 0x7531);
-            }
-        }
-    }
-
-    DEVICE uint4 look_up(uint32_t codes, bool low_first) const {
-        uint32_t within = codes & 0x77777777, between = (codes >> 1 & 0x44444444) | 0x32103210, pairs[4];
-        UNROLLED for (int half = 0; half < 2; half++, within >>= 16, between >>= 16) {
-            auto pick = [&](const uint32_t(&bytes)[4]) {
-                return permute(permute(bytes[0], bytes[1], within), permute(bytes[2], bytes[3], within),
-                               between);
-            };
-            uint32_t low = pick(lows), high = pick(highs);
-            pairs[2 * half] = permute(low, high, low_first ? 0x5140 : 0x4051);
-            pairs[2 * half + 1] = permute(low, high, low_first ? 0x7362 : 0x6273);
-        }
-        return {pairs[0], pairs[1], pairs[2], pairs[3]};
-    }
-};
-
 // A step's weights take TILE lines of a panel: a line for each column of the result if TRANSPOSE, and else
 // two squares with a line for each inner column. Each of THREADS threads dequantizes one piece of them.
 //
@@ -140,11 +102,11 @@ template <class T, bool TRANSPOSE, int THREADS> class Dequantizer {
                    : scales == CODED_SCALES ? decode(piece.scale, piece.group_scale)
                                             : __uint_as_float(piece.scale);
         };
-        ScaledLevels<T> levels(problem, scale_of(0));
+        ScaledLevels<T> levels(problem.levels, scale_of(0));
         uint32_t start = panel + SharedTile<TILE, DEPTH>::offset(line(), first_column());
         UNROLLED for (int part = 0; part < PARTS; part++) {
             if (part > 0 && scales == EXPONENTS)
-                levels = ScaledLevels<T>(problem, scale_of(part));
+                levels = ScaledLevels<T>(problem.levels, scale_of(part));
             const uint4 &codes = piece.codes[part];
             const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
             UNROLLED for (int word = 0; word < 4; word++) {

@@ -36,6 +36,9 @@ void cases_add(Cases *cases, Case added);
 void cases_add_varied(Cases *cases, Case added); // in the next of the placements, which take turns
 void cases_add_attention(Cases *cases, Op op);
 
+// Shapes the parts of parts.h, of which a list of MAX_PARTS gives the rows or 0. Gives the rows of all.
+int64_t cases_set_parts(Arguments *args, const int64_t *rows, int64_t columns, bool double_quantized);
+
 // Each of these adds none for an op of another subject.
 void cases_add_elementwise(Cases *cases, Op op);
 void cases_add_rows(Cases *cases, Op op);

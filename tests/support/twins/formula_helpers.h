@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "kernels/nf4.h"
+#include "kernels/parts.h"
 #include "kernels/random.h"
 #include "runtime/base/memory.h"
 #include "tests/support/twins/formulas.h"
@@ -35,6 +36,24 @@ static inline int nearest_level(float level(int), int count, float value, double
     while (code + 1 < count && unit > (level(code) + level(code + 1)) / 2)
         code++;
     return code;
+}
+
+static inline Matrix rounded_result(Op op, Values values, Dtype dtype, int64_t rows, int64_t columns) {
+    Matrix out = {allocate(rows * columns + 1, sizeof(double)), rows, columns, dtype};
+    values.operands[op_operand_named(op, "out")] = out;
+    formula_apply(op, &values);
+    for (int64_t i = 0; i < elements(out); i++)
+        out.values[i] = rounded(dtype, out.values[i]);
+    return out;
+}
+
+static inline Matrix dequantized_part(const Matrix *operands, int64_t part, int64_t columns, bool fp4,
+                                      bool round_factors) {
+    const Matrix *own = operands + FIRST_PART_OPERAND + part * PART_OPERANDS;
+    return rounded_result(
+        fp4 ? OP_dequantize_fp4 : OP_dequantize_nf4,
+        (Values){.dequantize_nf4 = {own[0], own[1], own[2], own[3], .round_factors = round_factors}},
+        operands->dtype, 2 * own[0].columns / columns, columns);
 }
 
 static inline double capped(double score, double cap) {

@@ -47,15 +47,8 @@ static Arguments linear_of(const Layer *layer, Dtype type, int option, int turn)
                                         .eps = 1e-5,
                                         .plus_one = turn % 2,
                                         .function = turn % ACTIVATION_COUNT}};
-    int64_t parts = 0, outputs = 0;
-    for (; parts < MAX_PARTS && layer->outputs[parts]; outputs += layer->outputs[parts++]) {
-        Tensor *own = &args.operands[FIRST_PART_OPERAND + parts * PART_OPERANDS];
-        int64_t blocks = layer->outputs[parts] * layer->inputs / NF4_BLOCK;
-        own[0] = shaped(DTYPE_U8, 1, blocks * NF4_BLOCK / 2);
-        own[1] = shaped(turn % 4 == 3 ? DTYPE_F32 : DTYPE_U8, 1, blocks);
-        if (own[1].dtype == DTYPE_U8)
-            own[2] = shaped(DTYPE_F32, 1, divide_up(blocks, NF4_GROUP)), own[3] = shaped(DTYPE_F32, 1, 1);
-    }
+    int64_t outputs = cases_set_parts(&args, layer->outputs, layer->inputs, turn % 4 != 3);
+    int64_t parts = weight_parts(args.operands);
     decode_linear_args *op = &args.decode_linear;
     op->out = shaped(turn % 7 < 2 ? DTYPE_F32 : type, x.rows, outputs);
     op->bias = turn % 3 == 1 ? shaped(type, 1, outputs) : ABSENT;

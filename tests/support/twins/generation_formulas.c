@@ -6,15 +6,6 @@
 #include "runtime/base/memory.h"
 #include "tests/support/twins/formula_helpers.h"
 
-static Matrix rounded_result(Op op, Values values, Dtype dtype, int64_t rows, int64_t columns) {
-    Matrix out = {allocate(rows * columns + 1, sizeof(double)), rows, columns, dtype};
-    values.operands[op_operand_named(op, "out")] = out;
-    formula_apply(op, &values);
-    for (int64_t i = 0; i < elements(out); i++)
-        out.values[i] = rounded(dtype, out.values[i]);
-    return out;
-}
-
 static Matrix linear_input(const decode_linear_values *v) {
     Matrix x = v->x;
     Values norm = {.rmsnorm = {x, v->norm, .eps = v->eps, .plus_one = v->plus_one}};
@@ -28,11 +19,7 @@ void formula_decode_linear(const decode_linear_values *v) {
     Matrix y = linear_input(v);
     int64_t rank = v->b.columns;
     for (int64_t part = 0, column = 0; column < v->out.columns; part++) {
-        const Matrix *own = (const Matrix *)v + FIRST_PART_OPERAND + part * PART_OPERANDS;
-        Matrix weights =
-            rounded_result(v->fp4 ? OP_dequantize_fp4 : OP_dequantize_nf4,
-                           (Values){.dequantize_nf4 = {own[0], own[1], own[2], own[3], .round_factors = 1}},
-                           y.dtype, 2 * own[0].columns / y.columns, y.columns);
+        Matrix weights = dequantized_part(&v->x, part, y.columns, v->fp4, true);
         for (int64_t output = 0; output < weights.rows; output++, column++)
             for (int64_t row = 0; row < y.rows; row++) {
                 double sum = dot(&AT(y, row, 0), &AT(weights, output, 0), y.columns);

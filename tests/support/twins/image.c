@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/span.h"
+#include "kernels/parts.h"
 #include "kernels/random.h"
 
 enum { SEEDS_PER_CASE = 11 }; // fixed, so that a new operand of one op does not redraw every op's inputs
@@ -22,6 +23,8 @@ static int chosen_operand(const Case *source) {
         while (!source->args.operands[chosen].columns)
             chosen = (chosen + 1) % count;
     }
+    count = source->op == OP_matmul_nf4 && source->placement == LAST_REPEATED ? FIRST_PART_OPERAND
+                                                                              : count; // no scale
     for (int i = 0; i < count && !source->gapless; i++)
         if (is_float_input(source, i) &&
             (source->placement == LAST_REPEATED || (source->placement == FIRST_REPEATED && chosen < 0)))

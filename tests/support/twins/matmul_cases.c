@@ -1,4 +1,5 @@
 // The cases of matmuls and dropout.
+#include "kernels/parts.h"
 #include "tests/support/twins/families.h"
 
 static const Shape MATMULS[] = {{0, 8, 16},      {5, 8, 0},      {1, 1, 1},
@@ -21,6 +22,61 @@ BUILDER(matmul) {
     Tensor out = matrix(option & 8 ? DTYPE_F32 : type, shape);
     return (Case){.args.matmul = {a, b, option & 4 ? out : ABSENT, out, ABSENT, transpose_a, transpose_b,
                                   option % 3 ? 1 : -0.3}};
+}
+
+int64_t cases_set_parts(Arguments *args, const int64_t *rows, int64_t columns, bool double_quantized) {
+    int64_t total = 0;
+    for (int64_t part = 0; part < MAX_PARTS && rows[part]; total += rows[part++]) {
+        Tensor *own = &args->operands[FIRST_PART_OPERAND + part * PART_OPERANDS];
+        int64_t blocks = rows[part] * columns / NF4_BLOCK;
+        own[0] = shaped(DTYPE_U8, 1, blocks * NF4_BLOCK / 2);
+        own[1] = shaped(double_quantized ? DTYPE_U8 : DTYPE_F32, 1, blocks);
+        if (double_quantized)
+            own[2] = shaped(DTYPE_F32, 1, divide_up(blocks, NF4_GROUP)), own[3] = shaped(DTYPE_F32, 1, 1);
+    }
+    return total;
+}
+
+typedef struct {
+    int64_t rows, parts[MAX_PARTS], columns, narrow;
+    bool gpu_only;
+} Stored;
+
+// The larger ones reach Hopper's kernel: its edges, parts that end inside a tile, and several jobs for a
+// block.
+static const Stored STORED[] = {
+    {0, {64}, 64, 8, false},
+    {3, {64, 128, 64}, 128, 67, false},
+    {1, {512}, 512, 0, true},
+    {300, {576, 64, 128}, 704, 24, true},
+    {130, {448, 192}, 576, 136, true},
+    {1290, {3392}, 512, 16, true},
+    {1290, {320, 192}, 3392, 64, true},
+};
+
+static Case stored_case(const Stored *stored, Dtype type, bool transpose, int turn) {
+    Case built = {.args.matmul_nf4 = {.transpose = transpose, .fp4 = turn % 5 == 1},
+                  .placement = (Placement[]){PACKED, PADDED, PACKED, ONE_RAGGED, PADDED}[turn / 2 % 5],
+                  .in_place = turn % 4 == 1,
+                  .gpu_only = stored->gpu_only};
+    matmul_nf4_args *op = &built.args.matmul_nf4;
+    int64_t rows = cases_set_parts(&built.args, stored->parts, stored->columns, turn % 7 < 5);
+    op->a = shaped(type, stored->rows, (transpose ? stored->columns : rows) + stored->narrow);
+    op->out = shaped(type, stored->rows, transpose ? rows : stored->columns);
+    if (stored->narrow)
+        op->factor =
+            transpose ? shaped(type, rows, stored->narrow) : shaped(type, stored->narrow, stored->columns);
+    op->addend = turn % 3 ? op->out : ABSENT;
+    if (turn % 6 == 2 && !built.in_place)
+        built.placement = LAST_REPEATED;
+    return built;
+}
+
+static void add_stored(Cases *cases) {
+    for (size_t index = 0; index < COUNT_OF(STORED); index++)
+        for (Dtype type = 0; dtype_is_float(type); type++)
+            for (int transpose = 0; transpose < 2; transpose++)
+                cases_add(cases, stored_case(&STORED[index], type, transpose, (int)(cases->count + index)));
 }
 
 static Tensor keys(Shape shape) {
@@ -72,5 +128,7 @@ static const Family FAMILIES[OP_COUNT] = {
 };
 
 void cases_add_matmuls(Cases *cases, Op op) {
+    if (op == OP_matmul_nf4)
+        add_stored(cases);
     cases_add_family(cases, &FAMILIES[op]);
 }

@@ -13,6 +13,25 @@ FORMULA(matmul) {
             (v->addend.columns ? AT(v->addend, row, column) : 0);
 }
 
+FORMULA(matmul_nf4) {
+    int64_t inner = v->a.columns, outer = v->out.columns;
+    Matrix b = {allocate(inner * outer, sizeof(double)), v->transpose ? outer : inner,
+                v->transpose ? inner : outer, v->a.dtype};
+    int64_t columns = b.columns - (v->transpose ? v->factor.columns : 0), top = 0;
+    for (int part = 0; part < MAX_PARTS; part++) {
+        Matrix weights = dequantized_part(&v->a, part, columns, v->fp4, false);
+        EACH_CELL (row, column, weights)
+            AT(b, top + row, column) = AT(weights, row, column);
+        top += weights.rows;
+        free(weights.values);
+    }
+    EACH_CELL (row, column, v->factor)
+        AT(b, row + (v->transpose ? 0 : top), column + (v->transpose ? columns : 0)) =
+            AT(v->factor, row, column);
+    formula_matmul(&(matmul_values){v->a, b, v->addend, v->out, .transpose_b = v->transpose, .alpha = 1});
+    free(b.values);
+}
+
 FORMULA(dropout) {
     RandomBlock block = {0};
     EACH_CELL (row, column, v->x) {

@@ -153,6 +153,7 @@ static Tolerance tolerance_of(Op op, const Values *values) {
                                    // in
         return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 1, .moved_codes = 1e-3};
     case OP_matmul:
+    case OP_matmul_nf4:
     case OP_narrow_backward:
     case OP_grouped_matmul:
     case OP_grouped_outer:
