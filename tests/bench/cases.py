@@ -6,6 +6,7 @@ from pathlib import Path
 WARMUP_STEPS, TIMED_STEPS = 3, 6
 GRPO_GROUP, GRPO_NEW_TOKENS, GRPO_STEPS = 8, 256, 3  # its steps are long, and only the first warms up
 GENERATION_WAVES = 4  # likewise
+LONG_WARMUP_STEPS, LONG_STEPS = 2, 5
 RECIPES = Path(__file__).resolve().parents[2] / "recipes/bench"
 OURS = "qlc"
 PEERS = ("unsloth", "liger", "plain")
@@ -26,17 +27,26 @@ class Case:
     uneven: bool = False  # rows have the lengths in uneven.csv, and `length` is their limit
     shared: int = 0  # leading tokens that all rows have in common, and that are not trained
     prompt: int = 0  # with any, the case times the decoding of `length` tokens after so many
+    long_steps: bool = False  # of several seconds, for some stack, so that fewer do
     # For each peer that takes part: "off", "on" or "offloaded".
     recompute: dict = field(default_factory=dict, compare=False)
 
     @property
     def warmup_steps(self):
-        return 1 if self.loss == "grpo" or self.prompt else WARMUP_STEPS
+        return (
+            1
+            if self.loss == "grpo" or self.prompt
+            else LONG_WARMUP_STEPS
+            if self.long_steps
+            else WARMUP_STEPS
+        )
 
     @property
     def steps(self):
         if self.prompt:
             return GENERATION_WAVES
+        if self.long_steps:
+            return LONG_STEPS
         return GRPO_STEPS if self.loss == "grpo" else WARMUP_STEPS + TIMED_STEPS
 
     @property
@@ -98,12 +108,20 @@ CASES = {
         Case("dropout", rows=4, length=2048, limit_gib=38, dropout=0.1, recompute=FASTEST),
         Case("fp8", rows=4, length=2048, limit_gib=38, recompute=FASTEST),
         Case("tight", rows=4, length=2048, limit_gib=11.7, recompute=LEANEST),
-        Case("long", rows=1, length=32768, limit_gib=15.8, recompute=LEANEST),
+        Case("long", rows=1, length=32768, limit_gib=15.8, long_steps=True, recompute=LEANEST),
         Case("small", rows=1, length=2048, limit_gib=6.1, recompute=LEANEST),
         Case("pairs", rows=4, length=1024, limit_gib=38, loss="orpo", recompute=FASTEST_ON_PAIRS),
         Case("small-pairs", rows=2, length=1024, limit_gib=7, loss="orpo", recompute=LEANEST_ON_PAIRS),
         Case("uneven", rows=16, length=2048, limit_gib=42, uneven=True, recompute=UNSLOTH_ALONE),
-        Case("shared", rows=32, length=2048, limit_gib=38, shared=1536, recompute=UNSLOTH_ALONE),
+        Case(
+            "shared",
+            rows=32,
+            length=2048,
+            limit_gib=38,
+            shared=1536,
+            long_steps=True,
+            recompute=UNSLOTH_ALONE,
+        ),
         Case("qwen3", rows=4, length=2048, limit_gib=38, model="qwen3-8b", recompute=UNSLOTH_ALONE),
         Case("phi4", rows=4, length=2048, limit_gib=38, model="phi-4-mini", recompute=UNSLOTH_ALONE),
         Case("qwen3.5", rows=4, length=2048, limit_gib=53),
@@ -123,7 +141,7 @@ CASES = {
         Case("single", rows=1, length=2048, limit_gib=38),
         Case("batch-10", rows=10, length=1024, limit_gib=12, dropout=0.1),
         Case("streamed", rows=4, length=2048, limit_gib=4),
-        Case("70b", rows=4, length=2048, limit_gib=12),
+        Case("70b", rows=4, length=2048, limit_gib=12, long_steps=True),
         *(Case(f"generate-{rows}", rows, length=256, limit_gib=38, prompt=512) for rows in (1, 64, 256)),
     )
 }

@@ -42,6 +42,7 @@ def measure(case, card, options):
     folder, log = options.scratch / f"qlc-{case.name}", options.output / f"qlc-{case.name}.log"
     plan = folder / "plan.bin"
     log.write_text("")
-    execute([BUILD / "qlc", "compile", RECIPES / f"{case.name}.lua", "-o", plan], log, card, options.timeout)
+    recipe, steps = RECIPES / f"{case.name}.lua", f"train.steps={case.steps}"
+    execute([BUILD / "qlc", "compile", recipe, "-o", plan, "--set", steps], log, card, options.timeout)
     samples = execute([BUILD / "qlrun", plan, "--output", folder / "out"], log, card, options.timeout)
     return {**read_steps(folder / "out/metrics.jsonl", case), "peak_bytes": max(samples, default=None)}

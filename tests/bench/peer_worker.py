@@ -16,7 +16,7 @@ import traceback
 from types import SimpleNamespace
 
 from bench import peer_grpo, peer_pairs
-from bench.cases import BATCHINGS, PEER_ROWS, TIMED_STEPS, WARMUP_STEPS, row_lengths
+from bench.cases import BATCHINGS, PEER_ROWS, TIMED_STEPS, row_lengths
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 FUSED_TARGETS = {"phi-4-mini": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]}
@@ -155,7 +155,7 @@ def time_steps(model, work):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0, fused=True)
     steps_s, losses = [], []
-    for step in range(1, WARMUP_STEPS + TIMED_STEPS + 1):
+    for step in range(1, work.steps + 1):
         started_s = time.perf_counter()
         loss = forward_and_backward(model, work, step - 1)
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)

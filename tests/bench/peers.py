@@ -104,7 +104,7 @@ def workloads(peer, selection, batching=FASTEST_BATCHING):
     for case in (CASES[name] for name, stack in selection if stack == peer):
         workload = {
             key: getattr(case, key)
-            for key in ("model", "rows", "length", "uneven", "dropout", "loss", "shared")
+            for key in ("model", "rows", "length", "uneven", "dropout", "loss", "shared", "steps")
         }
         workload |= {"recompute": case.recompute[peer], "batching": batching}
         sharing.setdefault(json.dumps(workload), (workload, []))[1].append(case.name)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import narrow_runs, wide_stream
 from support.narrow_runs import EIGHT_BITS, stopped, update_distance
-from support.programs import HAS_GPU
+from support.programs import HAS_GPU, qlc
 from support.quantized_model import convert_to_fp8, quantize_folder
 from support.tiny_model import Project, Result, assert_gradients_match, first_step, flatten, make_rows
 
@@ -81,3 +81,20 @@ def test_8_bit_moments_follow_the_cpus_and_repeat_when_resumed(tmp_path):
     stopped(project, 10, HERE, *settings)
     project.run()
     assert Result(project.folder / "out/plan").adapter_file.read_bytes() == ours.adapter_file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "settings", [("precision=bf16",), ("precision=fp16", "execution.stream_weights=true")], ids=str
+)
+def test_matmuls_that_read_codes_are_as_close_to_fp32_as_those_that_do_not(tmp_path, settings):
+    sizes = {"hidden_size": 512, "intermediate_size": 1088, "head_dim": 128, "num_hidden_layers": 2}
+    project = Project(tmp_path, make_rows(4, shortest=100, longest=250), **sizes)
+    full = flatten(first_step(project, HERE, FP32)[1])
+    staged, fused = (
+        np.linalg.norm(
+            flatten(first_step(project, HERE, *settings, f"execution.fuse_dequantizing={pin}")[1]) - full
+        )
+        for pin in ("false", "true")
+    )
+    assert "matmul_nf4" in qlc("dump", tmp_path / "plan.bin").stdout
+    assert fused < 1.2 * staged

@@ -1,4 +1,4 @@
-"""Attention's and FP8's tests again on the kernels of other cards, which a Hopper would never choose."""
+"""The kernels' tests again on those of other cards, which a Hopper would never choose."""
 
 import os
 import subprocess
@@ -15,6 +15,7 @@ from support.programs import BUILD
         "test_twins attention_backward",
         "test_large_attention",
         "test_twins matmul_fp8",
+        "test_twins matmul_nf4",
     ],
 )
 def test_portable_kernels(command):
