@@ -28,8 +28,8 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
     __device__ void run_job() {
         Fragment<WIDTH> dk = {}, dv = {};
         for (int i = 0; i < job.steps; i++, steps++) {
-            bool due = i > 0 && makes_last_share();
-            if (!run_step(dk, dv, due) && due)
+            run_step(dk, dv);
+            if (i > 0 && makes_last_share())
                 make_last_share();
         }
         if (job.steps > 0 && makes_last_share())
@@ -42,7 +42,7 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
     }
 
   private:
-    __device__ bool run_step(Fragment<WIDTH> &dk, Fragment<WIDTH> &dv, bool due) {
+    __device__ void run_step(Fragment<WIDTH> &dk, Fragment<WIDTH> &dv) {
         Fragment<QUERY_STEP_ROWS> scores, slopes;
         StepWeights dv_weights, dk_weights;
         int slot = End::next_slot();
@@ -51,7 +51,7 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
             End::release(slot);
             write_slopes({});
             publish_slopes();
-            return false;
+            return;
         }
         auto q = memory.half(slot, 0), dout = memory.half(slot, 1);
         start_dot_rows<Element>(scores, own(0), group_row, q);
@@ -64,36 +64,10 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
         to_score_slopes(slopes, scores, memory.statistics[slot]);
         dk_weights.pack(slopes);
         write_slopes(dk_weights);
-#if V_EARLY == 1
-        await<0>(dv, dv_weights);
-        if (due) {
-            Fragment<WIDTH> dq;
-            start_adding_rows(dk, dk_weights, q);
-            publish_slopes();
-            start_share(dq);
-            await<1>(dk, dk_weights);
-            End::release(slot);
-            end_share<0>(dq);
-            return true;
-        }
-#elif V_EARLY == 2
-        await<0>(dv, dv_weights);
-        if (due) {
-            Fragment<WIDTH> dq;
-            start_share(dq);
-            start_adding_rows(dk, dk_weights, q);
-            publish_slopes();
-            end_share<1>(dq);
-            await<0>(dk, dk_weights);
-            End::release(slot);
-            return true;
-        }
-#endif
         start_adding_rows(dk, dk_weights, q);
         publish_slopes();
         await<0>(dk, dv, dk_weights, dv_weights);
         End::release(slot);
-        return false;
     }
 
     // Adds the sums of the parts before this one. Says whether it is the last, or else leaves them for the
@@ -156,23 +130,14 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
 
     // The share of the step before the present one.
     __device__ void make_last_share() {
-        Fragment<WIDTH> dq;
-        start_share(dq);
-        end_share<0>(dq);
-    }
-
-    __device__ void start_share(Fragment<WIDTH> &dq) {
-        int maker = group_row / GROUP_ROWS;
-        memory.handovers[maker].slopes_written.wait(parity_of(steps - 1));
-        start_dot_columns<Element>(dq, memory.slopes(maker), own(0));
-    }
-
-    template <int RUNNING> __device__ void end_share(Fragment<WIDTH> &dq) {
         int maker = group_row / GROUP_ROWS, parity = parity_of(steps - 1);
         Handover &handover = memory.handovers[maker];
+        Fragment<WIDTH> dq;
+        handover.slopes_written.wait(parity);
+        start_dot_columns<Element>(dq, memory.slopes(maker), own(0));
         handover.share_granted.wait(parity);
         Completed completed = handover.completed;
-        await<RUNNING>(dq);
+        await<0>(dq);
         handover.slopes_read.arrive_as_warp();
         float4 *share = &memory.share[maker % SHARES][0][threadIdx.x % GROUP_THREADS];
         if (uniform(completed.rows) == 0) {
@@ -229,7 +194,7 @@ bool arrange_one_pass(Problem &problem, const AttentionScratch &layout, char *sc
         return attention_tile_slots(own.scored.rows, problem.segments.rows, tile_rows) * own.heads;
     };
     const char *passes = getenv("QLC_ATTN_PASSES");
-    if (count(QUERIES, QUERY_STEP_ROWS) > layout.query_sum_count || !passes || *passes == '2')
+    if (count(QUERIES, QUERY_STEP_ROWS) > layout.query_sum_count || (passes && *passes == '2'))
         return false;
     // With few jobs the longest decides the time.
     int64_t jobs = problem.sides[KEYS].scored.rows / TILE_ROWS * problem.sides[KEYS].heads,
@@ -239,7 +204,9 @@ bool arrange_one_pass(Problem &problem, const AttentionScratch &layout, char *sc
         parts = atoi(value);
     if (problem.group % parts || READING_GROUPS * count(KEYS, TILE_ROWS) > layout.key_sum_count)
         parts = 1;
-    if (jobs * parts < enough && *passes != '1')
+    // A job's ends cost more in one pass, so it must have many steps.
+    bool are_long = problem.sides[QUERIES].scored.rows * problem.group >= 8192 * problem.segments.rows;
+    if ((!are_long || jobs * parts < enough) && !passes)
         return false;
     int *turns = reinterpret_cast<int *>(scratch + layout.turns);
     problem.sums = {{scratch + layout.query_sums, scratch + layout.key_sums},
@@ -258,7 +225,7 @@ const char *hopper_one_pass(Problem &problem, const Launch &launch) {
     // The tiles of a run start together, and so find each other's queries and sums in L2.
     Operands &keys = problem.sides[KEYS];
     keys.section_heads = keys.heads;
-    keys.run_tiles = keys.scored.rows / problem.segments.rows > 4096 ? 16 : 1;
+    keys.run_tiles = keys.scored.rows / problem.segments.rows > 4096 ? 4 : 1;
     if (const char *value = getenv("QLC_ATTN_RUN"))
         keys.run_tiles = atoi(value);
     if (const char *value = getenv("QLC_ATTN_SECTION"))

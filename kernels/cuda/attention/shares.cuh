@@ -10,9 +10,6 @@
 #ifndef V_SLOTS
 #define V_SLOTS 3
 #endif
-#ifndef V_EARLY
-#define V_EARLY 0
-#endif
 
 namespace attention::hopper {
 

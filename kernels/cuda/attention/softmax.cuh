@@ -56,7 +56,9 @@ class Softmax {
     }
 
     template <int WIDTH> __device__ void rescale(Fragment<WIDTH> &out) const {
-        out.for_each([&](float &value, int half, int) { value *= decays[half]; });
+        // In a long example most steps bring none of a warp's rows a higher score.
+        if (__any_sync(ALL_LANES, decays[0] != 1 || decays[1] != 1))
+            out.for_each([&](float &value, int half, int) { value *= decays[half]; });
     }
 
     // Writes the fragment's rows of out and lse.
