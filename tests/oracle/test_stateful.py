@@ -34,7 +34,7 @@ def test_other_kinds_of_adapter_match(tmp_path, family, keys):
     project = base_project(tmp_path, family=family, pad_token_id=None)
     adapters = f"adapters={{ lora {{ rank = 4, {keys} }} }}"
     project.train(adapters, "train.steps=1", "train.optimizer.lr=0", name="first")
-    model = peft_model(project, "out/first/adapter")
+    model = peft_model(project, "out/first/adapter").double()  # in fp32, Gemma's is 8e-5 from this itself
     start, theirs = reference.adapter_tensors(model), Reference(model, project.rows, TRAINING)
     ours = project.train(adapters, *TRAINING.settings(), *EXECUTIONS["recomputed"])
     show_and_assert_match(f"{family}, {keys}", ours, theirs, start)

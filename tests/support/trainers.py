@@ -39,7 +39,7 @@ class TrainerRun:
             eval_dataset=Dataset.from_list(held_out),
             processing_class=AutoTokenizer.from_pretrained(project.folder / "model"),
         )
-        if getattr(self.trainer.args, "shuffle_dataset", True):  # GRPO's sampler also repeats each prompt
+        if "num_generations" not in settings:  # GRPO needs its own sampler, which repeats each prompt
             self.trainer._get_train_sampler = SequentialSampler
         self.trainer.train()
         self.steps = [line for line in self.trainer.state.log_history if "loss" in line]
