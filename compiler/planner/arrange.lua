@@ -2,6 +2,7 @@
 -- that looks fastest is examined more closely, first by an estimate and then by planning its stages, until
 -- one that was planned and fits is ahead of all the rest. A winner that takes much host memory gives way to
 -- one under a lower limit on the host that is nearly as fast.
+local candidates = require "planner.candidates"
 local digests = require "planner.digest"
 local estimates = require "planner.estimates"
 local layouts = require "planner.layouts"
@@ -162,7 +163,7 @@ local function whole_for(contest, layout, shape)
   local reserve_bytes = layouts.reserve_bytes(layout, job, layouts.groups(layout))
   return {
     job = job, layout = layout, shape = shape, prices = search.prices(job, derived, shape),
-    host_bytes = search.host_room(job, derived), frontiers = derived.known.frontiers,
+    host_bytes = candidates.host_room(job, derived), frontiers = derived.known.frontiers,
     room_bytes = (job.device.capacity_bytes or math.huge) - reserve_bytes - passing_bytes,
   }
 end

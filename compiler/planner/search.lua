@@ -1,70 +1,19 @@
 -- Chooses how one stage of a job runs: the fastest memory level of any shape that fits. Levels are tried in
 -- order of predicted time, and only those that might fit are lowered and placed.
+local candidates = require "planner.candidates"
 local jobs = require "job"
 local memory_levels = require "planner.levels"
 local layouts = require "planner.layouts"
 local places = require "planner.places"
-local prefixes = require "planner.prefixes"
-local rollouts = require "job.rollouts"
 local shapes = require "planner.shapes"
 local stages = require "planner.stages"
 local with = require "host.with"
 
 local search = {}
 
-local MIB = 1 << 20
-local FIXED = {
-  cuda = { staging_bytes = 64 * MIB, workspace_bytes = 32 * MIB },
-  cpu = { staging_bytes = 8 * MIB },
-}
 local DTYPES = { bf16 = "bf16", fp16 = "f16", fp32 = "f32", fp8 = "bf16" }
-search.FIXED, search.DTYPES = FIXED, DTYPES
-local CUDA_HOST_RESERVE_BYTES = 1024 * MIB
+search.DTYPES = DTYPES
 local CLOSE_TO_LEAST = 1.25 -- times the least memory; see viable_shapes
-local INDEX_BYTES = 64 -- an example, in the token file's index and the packer
-local FEED_BYTES = 80 -- a token, in the packer of every rank that has a part of its example
-local ID_BYTES = 4 -- the packer compares a step's ids to find its prefixes
-local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned memory
-
----@class Choices
----@field capacity Counts
----@field head_rows integer
----@field mlp_rows integer
----@field recomputed integer[] buffers
----@field offloaded integer[] buffers
----@field most_staged_bytes? integer
----@field code_reading? CodeReading
----@field keeping_inputs integer[] layers
----@field keeping_weights integer[] layers
----@field streamed integer[] layers
----@field sharded? integer[] layers
----@field shards? integer
----@field shards_group? string
----@field host_embeddings boolean
----@field host_optimizer? true
----@field decode_ahead boolean
----@field fuse boolean
----@field share_prefixes? true
----@field sampling? SamplingChoices
----@field gpu boolean
----@field staging_bytes integer
----@field workspace_bytes? integer
-
----@class Candidate
----@field choices Choices
----@field graph Graph
----@field arenas table<string, integer>
----@field peak table<string, integer>
----@field total_bytes integer
----@field host_bytes integer
----@field fits boolean
----@field step_s number predicted, for a step of average examples
----@field update_s number
----@field sampling? SamplingPrice
----@field levels Levels
----@field level integer
----@field groups string[] that its collectives name
----@field dumps string
 
 ---@class Known what the searches of one graph share
 ---@field prices table<string, Prices>
@@ -88,27 +37,6 @@ local PAGE_TABLE_SHARE = 512 -- the GPU keeps 8 bytes for each 4 KiB of pinned m
 ---@field shapes Shape[]
 ---@field groups string[]
 ---@field reserve_bytes integer
-
----@param job Job
----@param derived Derived
----@return integer
-local function host_overhead_bytes(job, derived)
-  local train, eval = job.data.train, job.data.eval
-  local step_tokens = job.recipe.settings.train.global_batch * job.data.longest
-  return derived.snapshot_bytes + INDEX_BYTES * (train.examples + eval.examples)
-    + FEED_BYTES * job.data.longest
-    + rollouts.workload(job).host_bytes
-    + (prefixes.of(job).on and ID_BYTES * math.min(step_tokens, train.tokens + eval.tokens) or 0)
-    + (job.device.backend == "cuda" and CUDA_HOST_RESERVE_BYTES or 0)
-end
-
----@param job Job
----@param derived Derived
----@return number bytes that a rank's choices may put on the host
-function search.host_room(job, derived)
-  local taken = host_overhead_bytes(job, derived) + FIXED[job.device.backend].staging_bytes
-  return (job.device.host_capacity_bytes or math.huge) - taken
-end
 
 ---Rank 0 holds the snapshot of all stages. The other ranks of its stage are planned alike.
 ---@param job Job
@@ -184,7 +112,7 @@ end
 ---@return Levels
 local function levels_for(state, shape)
   local job, stage, known = state.job, state.stage, state.known
-  local host_bytes = search.host_room(job, state)
+  local host_bytes = candidates.host_room(job, state)
   local key = table.concat({
     stage.layout.pipeline, stage.layout.replicas, stage.layout.shard, host_bytes,
     shape.capacity.tokens, shape.head_rows, shape.mlp_rows,
@@ -195,98 +123,6 @@ local function levels_for(state, shape)
     known.levels[key] = stages.levels(job, stage, shape, prices, host_bytes, known.frontiers)
   end
   return known.levels[key]
-end
-
----@param state Search
----@param levels Levels
----@param level integer
----@return Choices
-local function choices_at(state, levels, level)
-  local job, layout = state.job, state.stage.layout
-  local shape, fixed = levels.shape, FIXED[job.device.backend]
-  local dequantized = {}
-  local buffers, streamed, keeping, all = { keep = {}, offload = {}, recompute = {} }, {}, {}, {}
-  for number, policy in ipairs(memory_levels.policies_at(levels, level)) do
-    all[number] = levels.first_layer + number - 1
-    if policy.streamed then
-      table.insert(streamed, all[number])
-    end
-    if policy.keeps_weights then
-      table.insert(dequantized, all[number])
-    end
-    if policy.keeps_inputs then
-      table.insert(keeping, all[number])
-    end
-    for index, value in ipairs(levels.prices.layers[number].saved) do
-      local list = buffers[policy.split.fates[index]]
-      table.move(value.buffers, 1, #value.buffers, #list + 1, list)
-    end
-  end
-  return {
-    capacity = shape.capacity, head_rows = shape.head_rows, mlp_rows = shape.mlp_rows,
-    most_staged_bytes = shape.most_staged_bytes, code_reading = shape.code_reading,
-    recomputed = buffers.recompute, offloaded = buffers.offload,
-    streamed = streamed, keeping_inputs = keeping, keeping_weights = dequantized,
-    sharded = layout.shard > 1 and all or nil, shards = layout.shard > 1 and layout.shard or nil,
-    shards_group = layouts.groups(layout).shards,
-    host_embeddings = levels[level].host_embeddings, fuse = job.recipe.settings.execution.fuse,
-    decode_ahead = job.recipe.settings.execution.decode_ahead == true, gpu = job.device.backend == "cuda",
-    share_prefixes = prefixes.of(job).on or nil, host_optimizer = levels[level].host_optimizer or nil,
-    sampling = places.fewest(job, shape.capacity),
-    staging_bytes = fixed.staging_bytes, workspace_bytes = fixed.workspace_bytes,
-  }
-end
-
----@param state Search
----@param levels Levels
----@param level integer
----@param choices Choices
----@param graph Graph lowered by them
----@param dumps string
----@return Candidate
-local function candidate_of(state, levels, level, choices, graph, dumps)
-  local device, arenas, peak = state.job.device, graph:memory()
-  local host = arenas.pinned + host_overhead_bytes(state.job, state)
-  local for_the_host = choices.gpu and arenas.pinned // PAGE_TABLE_SHARE or host
-  local total = arenas.device + state.reserve_bytes + for_the_host
-  local sampling = places.price(state.job, state.stage.layout.replicas, graph, choices)
-  return {
-    choices = choices, graph = graph, arenas = arenas, peak = peak, dumps = state.dumps .. dumps,
-    total_bytes = total, host_bytes = choices.gpu and host or total,
-    fits = total <= (device.capacity_bytes or total) and host <= (device.host_capacity_bytes or host),
-    step_s = levels[level].step_s + (sampling and sampling.seconds - sampling.streaming_s or 0),
-    update_s = levels.prices.update_s, sampling = sampling,
-    levels = levels, level = level, groups = state.groups,
-  }
-end
-
----@param state Search
----@param levels Levels
----@param level integer
----@param mode Inspection
----@param changes? table to the level's choices
----@return Candidate
-local function lower(state, levels, level, mode, changes)
-  local choices = with(choices_at(state, levels, level), changes or {})
-  return candidate_of(state, levels, level, choices, state.graph:lower(choices, mode))
-end
-
----@param state Search
----@param levels Levels
----@param level integer
----@param keeps? boolean its graph, for `smallest` to place
----@return Candidate trial without its graph
-local function try(state, levels, level, keeps)
-  if not levels.trials[level] then
-    local trial = lower(state, levels, level, "trial")
-    levels.trials[level] = with(trial, { graph = false })
-    if keeps then
-      state.known.unplaced[levels] = trial.graph
-    else
-      trial.graph:release()
-    end
-  end
-  return levels.trials[level]
 end
 
 ---@class Climb
@@ -308,7 +144,7 @@ end
 ---@return Climb[] climbs of the shapes that the predictions do not rule out
 local function start_climbs(state)
   local capacity, climbs = state.job.device.capacity_bytes or math.huge, {}
-  local host_bytes = math.max(0, search.host_room(state.job, state))
+  local host_bytes = math.max(0, candidates.host_room(state.job, state))
   for _, shape in ipairs(state.shapes) do
     local levels = levels_for(state, shape)
     if levels[#levels].bytes <= capacity and levels.least_host_bytes <= host_bytes then
@@ -340,8 +176,9 @@ end
 ---@param climb Climb
 ---@return Candidate
 local function attempt(state, climb)
-  local trial = try(state, climb.levels, climb.level)
-  return trial.fits and state.mode ~= "trial" and lower(state, climb.levels, climb.level, state.mode) or trial
+  local trial = candidates.try(state, climb.levels, climb.level)
+  local is_final = not trial.fits or state.mode == "trial"
+  return is_final and trial or candidates.lower(state, climb.levels, climb.level, state.mode)
 end
 
 ---Decoding ahead keeps the lower bound, but may leave larger gaps between buffers.
@@ -354,7 +191,7 @@ local function dequantizing_ahead_if_it_fits(state, plain)
     return plain
   end
   local changes = { sampling = plain.choices.sampling, decode_ahead = true }
-  local ahead = lower(state, plain.levels, plain.level, state.mode, changes)
+  local ahead = candidates.lower(state, plain.levels, plain.level, state.mode, changes)
   local unused = ahead.fits and plain or ahead
   unused.graph:release()
   return ahead.fits and ahead or plain
@@ -369,7 +206,7 @@ local function viable_shapes(state)
   for index = #list - 1, 1, -1 do
     if list[index].capacity.tokens > list[index + 1].capacity.tokens then
       local levels = levels_for(state, list[index])
-      if try(state, levels, #levels).total_bytes > state.job.device.capacity_bytes then
+      if candidates.try(state, levels, #levels).total_bytes > state.job.device.capacity_bytes then
         return table.move(list, index + 1, #list, 1, {})
       end
     end
@@ -386,7 +223,8 @@ local function find_fit(state)
     if candidate.fits then
       local replicas = state.stage.layout.replicas
       candidate = places.widen(state.job, replicas, candidate, function(level, sampling, placed)
-        return lower(state, climb.levels, level, placed and state.mode or "trial", { sampling = sampling })
+        local mode = placed and state.mode or "trial"
+        return candidates.lower(state, climb.levels, level, mode, { sampling = sampling })
       end)
       return dequantizing_ahead_if_it_fits(state, candidate)
     elseif candidate.graph then
@@ -405,15 +243,10 @@ end
 ---@return Candidate
 local function smallest(state, mode)
   local levels = levels_for(state, state.shapes[#state.shapes])
-  local graph = mode == "checked" and state.known.unplaced[levels]
-  if graph then -- this is the longest of all programs, and it is wanted only for its size
-    local choices = choices_at(state, levels, #levels)
-    graph:place(choices)
-    state.known.unplaced[levels] = nil
-    return candidate_of(state, levels, #levels, choices, graph, "")
-  end
-  return mode == "trial" and try(state, levels, #levels, not state.known.passing_bytes)
-    or lower(state, levels, #levels, mode)
+  -- This is the longest of all programs, and it is wanted only for its size, so a trial's graph will do.
+  return mode == "checked" and candidates.place_kept(state, levels, #levels)
+    or mode == "trial" and candidates.try(state, levels, #levels, not state.known.passing_bytes)
+    or candidates.lower(state, levels, #levels, mode)
 end
 
 ---@param job Job

@@ -1,4 +1,5 @@
 -- Compiles a job's forward pass alone for one device of this machine, in the fastest form that fits there.
+local candidates = require "planner.candidates"
 local files = require "native.files"
 local flags = require "serve.flags"
 local jobs = require "job"
@@ -107,7 +108,7 @@ end
 ---@param choices table
 ---@return Graph
 function forward.lower(job, graph, choices)
-  local fixed = with(search.FIXED[job.device.backend], { gpu = job.device.backend == "cuda" })
+  local fixed = with(candidates.FIXED[job.device.backend], { gpu = job.device.backend == "cuda" })
   return (graph:lower(with(fixed, choices)))
 end
 
