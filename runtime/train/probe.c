@@ -190,6 +190,16 @@ static void set_rate(json_object *entry, const Layout *layout, const Trials *tri
         set_figure(entry, between_nodes ? "network_gb_per_s" : "peer_gb_per_s", bytes / seconds / 1e9);
 }
 
+// An earlier file may be the user's own, or be what a recipe names.
+static char *unused_path(const char *folder) {
+    char *path = path_join(folder, "catalogue.json");
+    for (int number = 2; path_is_taken(path); number++) {
+        free(path);
+        path = text_format("%s/catalogue-%d.json", folder, number);
+    }
+    return path;
+}
+
 // It keeps what the recipe's own catalogue said of the card, since it takes that file's place.
 static bool write_catalogue(const Job *job, const Trials *trials, json_object *device, Error *error) {
     json_object *catalogue = json_object_new_object(),
@@ -202,8 +212,7 @@ static bool write_catalogue(const Job *job, const Trials *trials, json_object *d
     FOR_EACH (trial, *trials)
         least_s += trial->least_s;
     set_figure(entry, "message_us", least_s / (double)trials->count * 1e6);
-    char *path = path_join(job->output, "catalogue.json"),
-         *text = text_format("%s\n", json_print(catalogue, true));
+    char *path = unused_path(job->output), *text = text_format("%s\n", json_print(catalogue, true));
     bool ok = folder_create(job->output, error) && file_write(path, text, strlen(text), error);
     if (ok)
         notify("qlrun", "wrote %s; name it as hardware.catalogue, and compile again", path);

@@ -37,6 +37,17 @@ def test_a_probe_needs_no_inputs_and_its_catalogue_corrects_the_prediction(proje
     assert all(predicted(measured | change) < predicted(measured) for change in slower)
 
 
+def test_a_probe_replaces_no_file(project):
+    project.compile(*layout_settings({"data": 2}))
+    output = project.folder / "out/plan"
+    output.mkdir(parents=True)
+    (output / "catalogue.json").write_text("mine")
+    (output / "catalogue-2.json").symlink_to("elsewhere.json")
+    assert "catalogue-3.json" in project.run("--probe").stderr
+    assert (output / "catalogue.json").read_text() == "mine" and (output / "catalogue-2.json").is_symlink()
+    assert "CPU" in json.loads((output / "catalogue-3.json").read_text())
+
+
 def test_one_rank_has_nothing_to_probe(project):
     project.compile()
     assert_one_message(project.run("--probe", status=1), "one rank")
