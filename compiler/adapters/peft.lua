@@ -160,12 +160,12 @@ local function claim_targets(config, file, linears)
 end
 
 ---PEFT takes a name for every module whose path ends with it.
----@param names any
+---@param names? string[]
 ---@param module string
 ---@return string?
 local function name_for(names, module)
-  for _, name in ipairs(type(names) == "table" and names or {}) do
-    if type(name) == "string" and module:sub(-#name) == name then
+  for _, name in ipairs(names or {}) do
+    if module:sub(-#name) == name then
       return name
     end
   end
@@ -188,7 +188,7 @@ local function claim_whole(config, file, tables)
         config:require_default { ensure_weight_tying = false }
       end
       file:claim(key, held.rows, held.columns, is_table and SAME_TEMPLATE or nil)
-      local is_listed = name_for(config:get "modules_to_save", held.module)
+      local is_listed = name_for(config:list("modules_to_save", "string"), held.module)
       local fixed = not is_listed and held.module ~= score_head.MODULE or nil
       whole[#whole + 1] = { module = held.module, rows = held.rows, columns = held.columns, fixed = fixed }
     end
@@ -201,10 +201,9 @@ end
 ---@param tables Tables
 ---@return integer[]
 local function listed_tokens(config, module, tables)
-  local listed, tokens = config:section("trainable_token_indices").values, {}
-  if json.is_array(listed) then
-    listed = { [tables.embeddings.module] = listed }
-  end
+  local given, tokens = config:get "trainable_token_indices", {}
+  local listed = json.is_array(given) and { [tables.embeddings.module] = given }
+    or config:section("trainable_token_indices").values
   local ids = listed[name_for(json.keys(listed), module) or ""] or {}
   local expected = ("lists of ids below %d%s"):format(tables.size, SAME_TEMPLATE)
   for index, id in ipairs(json.is_array(ids) and ids or { false }) do

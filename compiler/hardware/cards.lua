@@ -60,9 +60,6 @@ local function read_entry(file, name, base)
   local given = file:section(name)
   local entry = with(base or { name = name }, { measured = false }) ---@type table<string, any>
   local defaults, fields = base or catalogue.CAUTIOUS, base == CPU and CPU_FIELDS or FIELDS
-  if json.is_array(file:get(name)) then
-    file:refuse(name, "an object")
-  end
   for _, field in ipairs(json.keys(given.values)) do
     if not values.is_listed(field, fields) then
       problem.raise(file.path, "%s has the unknown field '%s'%s", name, field, suggest.hint(field, fields))

@@ -1,7 +1,6 @@
 -- What a loss that samples asks of the generator, and the tokens at which an answer ends.
 local chats = require "text.chat"
 local configs = require "models.config"
-local json = require "native.json"
 local losses = require "losses"
 local problem = require "host.problem"
 
@@ -29,8 +28,9 @@ end
 function sampling.endings(job, vocabulary, chat, bare)
   local config, path = job.model.config, not bare and job.model.source:file "generation_config.json"
   local generation, stops = path and configs.read(path) or config:section "generation_config", {}
-  local listed = generation:get "eos_token_id" or config:get "eos_token_id"
-  for _, id in ipairs(json.is_array(listed) and listed or { listed }) do
+  local file = generation:get "eos_token_id" and generation or config
+  local given = file:get "eos_token_id"
+  for _, id in ipairs(math.type(given) and { given } or file:list("eos_token_id", "integer") or {}) do
     stops[id] = true
   end
   local turn_end = chat and end_of_turn(chat)

@@ -81,12 +81,27 @@ end
 ---@return Config nested empty if the key is absent
 function Config:section(key)
   local values = self:get(key) or {}
-  if type(values) ~= "table" then
+  if type(values) ~= "table" or json.is_array(values) and #values > 0 then
     self:refuse(key, "an object")
   end
   local prefix = self:path_of(key) .. "."
   local section = { path = self.path, values = values, effective = self.effective, prefix = prefix }
   return setmetatable(section, Config)
+end
+
+---@param key string
+---@param kind "integer"|"string"
+---@return any[]? list none if the key is absent
+function Config:list(key, kind)
+  local list = self:get(key)
+  local sound = list == nil or json.is_array(list)
+  for _, item in ipairs(sound and list or {}) do
+    sound = sound and (math.type(item) or type(item)) == kind
+  end
+  if not sound then
+    self:refuse(key, "a list of " .. (kind == "string" and "names" or "whole numbers"))
+  end
+  return list
 end
 
 ---@param key string

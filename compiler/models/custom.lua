@@ -54,7 +54,7 @@ local OPTIONS = {
   ["rope.read"] = { at = 3, "aliases", "fraction", "layer_type", "original_length", "theta" },
 }
 local CONFIG_METHODS = {
-  "activation", "factors", "flag", "get", "has", "layer_count", "number", "optional_positive",
+  "activation", "factors", "flag", "get", "has", "layer_count", "list", "number", "optional_positive",
   "optional_size", "positive", "rate", "record", "refuse", "require_default", "require_head_size", "section",
   "size", "unrecorded", "unused",
 }

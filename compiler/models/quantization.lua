@@ -42,10 +42,9 @@ end
 ---@param renames Rename[]
 ---@return string[]
 local function skipped_modules(settings, key, renames)
-  local listed, skipped = settings:get(key) or { HEAD }, {}
-  for index, entry in ipairs(type(listed) == "table" and listed or { false }) do
-    skipped[index] = type(entry) == "string" and tensor_names.renamed(entry, renames)
-      or settings:refuse(key, "a list of module names")
+  local skipped = {}
+  for index, entry in ipairs(settings:list(key, "string") or { HEAD }) do
+    skipped[index] = tensor_names.renamed(entry, renames)
   end
   return skipped
 end

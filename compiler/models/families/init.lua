@@ -81,7 +81,7 @@ function families.find(config, recipe)
     return custom.load(settings.architecture, place, config, settings.carried_text)
   end
   local family = BY_MODEL_TYPE[config:get "model_type" or ""]
-  local class = config:section("architectures").values[1]
+  local class = (config:list("architectures", "string") or {})[1]
   local scores = family and families.scoring_class(family.class)
   if class and class == scores and not losses.find(recipe.settings.loss).labels then
     problem.raise(config.path, "this model has a score head, so it needs the loss classify or reward_model")

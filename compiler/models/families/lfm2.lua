@@ -25,10 +25,7 @@ return function(g, config)
   config:require_default { conv_bias = false }
   local sizes = decoder.sizes(config, { num_key_value_heads = 8 }, inner_size(config:unrecorded()))
   local eps, taps = config:number("norm_eps", 1e-5), recurrent.taps(config, "conv_L_cache", 3)
-  local indices, listed = config:get "full_attn_idxs", {}
-  if indices and type(indices) ~= "table" then
-    config:refuse("full_attn_idxs", "a list of layers")
-  end
+  local indices, listed = config:list("full_attn_idxs", "integer"), {}
   for _, layer in ipairs(indices or {}) do
     listed[layer] = true
   end

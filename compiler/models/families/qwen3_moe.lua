@@ -10,11 +10,12 @@ return function(g, config)
   local sizes = decoder.sizes(config, { num_key_value_heads = 4, intermediate_size = 6144 })
   local bias, routed = config:flag("attention_bias", false), mixture.qwen(config, 128)
   routed.normalize, routed.prefers_layout = config:flag("norm_topk_prob", false), true
-  local period, listed, dense = config:size("decoder_sparse_step", 1), config:get "mlp_only_layers" or {}, {}
-  for _, layer in ipairs(type(listed) == "table" and listed or { false }) do
-    dense[math.tointeger(layer) or config:refuse("mlp_only_layers", "a list of layers")] = true
+  local listed, dense = config:list("mlp_only_layers", "integer") or {}, {}
+  for _, layer in ipairs(listed) do
+    dense[layer] = true
   end
   config:record("mlp_only_layers", listed[1] and listed)
+  local period = config:size("decoder_sparse_step", 1)
   local slides = config:flag("use_sliding_window", false)
   local window = slides and config:optional_size("sliding_window", 4096) or nil
   config:require_default(window and { layer_types = false } or {}) -- transformers slides in every layer

@@ -335,14 +335,22 @@ static void fix_mistral_regex(json_object *description, const json_object *setti
             json_object_array_put_idx(steps, 0, isolating(MISTRAL_WORDS));
 }
 
+// Taken for absent, such a member would leave its tokens to be split as text.
+static bool require_type(const json_object *object, const char *key, json_type type, Error *error) {
+    return !json_object_object_get(object, key) || json_member(object, key, type) ||
+           FAIL(error, "%s must be %s", key, type == json_type_array ? "a list" : "an object");
+}
+
 bool transformers_revise(json_object *description, const char *path, Error *error) {
     char *folder = path_folder(path);
     json_object *settings = NULL, *config = NULL;
     const TokenizerClass *class;
-    bool ok = read_settings(folder, &settings, error) &&
-              read_optional(folder, "config.json", &config, error) &&
-              (find_class(class_name(settings, config), &class, error) ||
-               FAIL_AT(error, "%s/tokenizer_config.json", folder));
+    bool ok =
+        (require_type(description, "added_tokens", json_type_array, error) || FAIL_AT(error, "%s", path)) &&
+        read_settings(folder, &settings, error) && read_optional(folder, "config.json", &config, error) &&
+        ((require_type(settings, "added_tokens_decoder", json_type_object, error) &&
+          find_class(class_name(settings, config), &class, error)) ||
+         FAIL_AT(error, "%s/tokenizer_config.json", folder));
     if (ok && class && is_mislabelled(description, class))
         class = NULL;
     if (ok && class)
