@@ -189,9 +189,11 @@ static void dequantize(Graph *graph, const Parameter *weight, const Storage *par
     else if (format == FORMAT_INT8)
         EMIT(graph, dequantize_int8, parts->codes, parts->scales, out);
     else if (format == FORMAT_FP4)
-        EMIT(graph, dequantize_fp4, parts->codes, parts->scales, parts->group_scales, parts->offset, out);
+        EMIT(graph, dequantize_fp4, parts->codes, parts->scales, parts->group_scales, parts->offset,
+             .out = out);
     else
-        EMIT(graph, dequantize_nf4, parts->codes, parts->scales, parts->group_scales, parts->offset, out);
+        EMIT(graph, dequantize_nf4, parts->codes, parts->scales, parts->group_scales, parts->offset,
+             .out = out);
 }
 
 void emit_loading(Graph *graph, const Parameter *weight, View out) {
