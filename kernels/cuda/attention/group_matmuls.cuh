@@ -83,12 +83,6 @@ __device__ void multiply_transposed(Fragment<COLUMNS> &sums, uint64_t left, uint
 #undef WITH_COLUMNS
 }
 
-template <typename Element, bool ADD, bool TRANSPOSE_RIGHT>
-__device__ void multiply_wide(Fragment<256> &sums, uint64_t left, uint64_t right) {
-    WGMMA(256, "%128, %129, %130, 1, 1, 0, %131", "l"(left), "l"(right), "n"((int)ADD),
-          "n"((int)TRANSPOSE_RIGHT));
-}
-
 template <typename Element, int COLUMNS>
 __device__ void multiply_add(Fragment<COLUMNS> &sums, const uint32_t (&left)[4], uint64_t right) {
     if constexpr (COLUMNS == 64)

@@ -47,6 +47,17 @@ class Barrier {
             arrive();
     }
 
+    // At the same barrier of one of the cluster's blocks.
+    __device__ void arrive_in(int block) {
+        asm volatile("{\n"
+                     ".reg .b32 theirs;\n"
+                     "mapa.shared::cluster.u32 theirs, %0, %1;\n"
+                     "mbarrier.arrive.shared::cluster.b64 _, [theirs];\n"
+                     "}" ::"r"(address()),
+                     "r"(block)
+                     : "memory");
+    }
+
     // Makes the phase wait for this thread's cp.async copies too. It must come before `announce`.
     __device__ void include_copies() {
         asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

@@ -8,8 +8,8 @@
 #define QLC_KERNELS_CUDA_DENSE_PIPELINE_CUH
 
 #include "kernels/cuda/attention/group_matmuls.cuh"
-#include "kernels/cuda/attention/ring.cuh"
 #include "kernels/cuda/attention/tensor_maps.cuh"
+#include "kernels/cuda/boxes.cuh"
 #include "kernels/cuda/dense/dense.cuh"
 #include "kernels/cuda/generation/overlap.cuh"
 #include "kernels/cuda/warp_matmuls.cuh"
@@ -75,22 +75,6 @@ template <class Visit> DEVICE void for_each_tile(const Schedule &schedule, Visit
     }
 }
 
-DEVICE void load_box(uint32_t target, const CUtensorMap &map, int row, int column,
-                     attention::Barrier &barrier) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(target),
-                 "l"(&map), "r"(2 * column), "r"(row), "r"(barrier.address())
-                 : "memory");
-}
-
-DEVICE void load_box_for_both(uint32_t target, const CUtensorMap &map, int row, int column,
-                              attention::Barrier &barrier) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-                 "l"(&map), "r"(2 * column), "r"(row), "r"(barrier.address()), "h"((uint16_t)3)
-                 : "memory");
-}
-
 template <bool TRANSPOSE, class Ending> DEVICE void load(const Problem<Ending> &problem, Memory &memory) {
     attention::Cursor<SLOTS> cursor;
     int half = blockIdx.x % PAIR;
@@ -104,12 +88,12 @@ template <bool TRANSPOSE, class Ending> DEVICE void load(const Problem<Ending> &
                 continue;
             uint32_t right = shared_address(memory.slots[slot].right) + half * Right<TRANSPOSE>::BYTES / PAIR;
             if (TRANSPOSE)
-                load_box_for_both(right, problem.b[half], column, inner, filled);
+                start_box_for_cluster<PAIR>(right, problem.b[half], column, 2 * inner, filled);
             UNROLLED for (int left = 0; !TRANSPOSE && left < HALF; left += PANEL_COLUMNS) {
-                load_box_for_both(right + Right<false>::offset(0, left), problem.b[half], inner,
-                                  column + left, filled);
+                start_box_for_cluster<PAIR>(right + Right<false>::offset(0, left), problem.b[half], inner,
+                                            2 * (column + left), filled);
             }
-            load_box(shared_address(memory.slots[slot].left), problem.a, place.row, inner, filled);
+            start_box(shared_address(memory.slots[slot].left), problem.a, place.row, 2 * inner, filled);
         }
     });
     // The other block arrives at this one's barriers until it is done.
@@ -135,24 +119,21 @@ class Port {
                          "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3])
                          : "memory");
         }
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        fence_for_async_reads();
         __syncwarp();
         if (elected())
-            asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-                         "cp.async.bulk.commit_group;" ::"l"(&map),
-                         "r"(2 * column), "r"(row), "r"(piece.address)
-                         : "memory");
+            store_box(piece.address, map, row, 2 * column);
     }
 
     DEVICE void finish_storing() const {
-        asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+        await_stored_boxes();
         __syncwarp();
     }
 
     DEVICE void request(const CUtensorMap &map, int row, int column) {
         memory.arrived[warp].announce(Piece::BYTES);
         if (elected())
-            load_box(shared_address(memory.incoming[warp]), map, row, column, memory.arrived[warp]);
+            start_box(shared_address(memory.incoming[warp]), map, row, 2 * column, memory.arrived[warp]);
     }
 
     DEVICE Piece receive() {
@@ -212,8 +193,8 @@ template <bool TRANSPOSE> class Multiplier {
         constexpr int RIGHT_BYTES = TRANSPOSE ? sizeof(bf16) : PANEL_ROW_BYTES; // for each inner index
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         UNROLLED for (int i = 0; i < depth; i += 16) {
-            attention::multiply_wide<bf16, ADD, !TRANSPOSE>(sums, left + (first + i) * sizeof(bf16) / 16,
-                                                            right + (first + i) * RIGHT_BYTES / 16);
+            attention::multiply_transposed<bf16, ADD, false, !TRANSPOSE>(
+                sums, left + (first + i) * sizeof(bf16) / 16, right + (first + i) * RIGHT_BYTES / 16);
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
@@ -221,13 +202,7 @@ template <bool TRANSPOSE> class Multiplier {
     // A warpgroup's first warp tells the first block, and its second the second.
     DEVICE void release(int done) const {
         if (warp % 4 < PAIR && elected())
-            asm volatile("{\n"
-                         ".reg .b32 there;\n"
-                         "mapa.shared::cluster.u32 there, %0, %1;\n"
-                         "mbarrier.arrive.shared::cluster.b64 _, [there];\n"
-                         "}" ::"r"(memory.ring.released[done].address()),
-                         "r"(warp % 4)
-                         : "memory");
+            memory.ring.released[done].arrive_in(warp % 4);
     }
 
     Memory &memory;

@@ -20,21 +20,6 @@ DEVICE void expect(Barrier &barrier, int bytes) {
                  : "memory");
 }
 
-DEVICE void start_box(uint32_t to, const CUtensorMap &map, int row, int byte, Barrier &barrier) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-                 "l"(&map), "r"(byte), "r"(row), "r"(barrier.address())
-                 : "memory");
-}
-
-DEVICE void start_box_for_cluster(uint32_t to, const CUtensorMap &map, int row, int byte, Barrier &barrier) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-        "l"(&map), "r"(byte), "r"(row), "r"(barrier.address()), "h"((uint16_t)((1 << CLUSTER) - 1))
-        : "memory");
-}
-
 constexpr int LINES = DEPTH / WARP; // of a square, for each thread
 
 // Brings the codes and scales of a warp's square one turn ahead of their use. Weights outside the matrix are
@@ -205,8 +190,9 @@ template <class T, bool TRANSPOSE> class Loader {
     DEVICE void start_rows(Job job) {
         int first = (blockIdx.x % CLUSTER * MULTIPLIERS + square) * SHARE_ROWS / MULTIPLIERS;
         expect(memory.filled[slot()], Rows::BYTES / MULTIPLIERS);
-        start_box_for_cluster(shared_address(memory.slots[slot()].rows) + first * PANEL_ROW_BYTES, problem.a,
-                              job.row + first, step * PANEL_ROW_BYTES, memory.filled[slot()]);
+        start_box_for_cluster<CLUSTER>(shared_address(memory.slots[slot()].rows) + first * PANEL_ROW_BYTES,
+                                       problem.a, job.row + first, step * PANEL_ROW_BYTES,
+                                       memory.filled[slot()]);
     }
 
     DEVICE void load_wide(Job job) {

@@ -34,7 +34,7 @@ template <class T, bool TRANSPOSE> class Multiplier {
 
     DEVICE void finish() {
         UNROLLED for (int piece = 0; piece < ROWS / STORE_ROWS; piece++) store(piece);
-        asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+        await_stored_boxes();
     }
 
   private:
@@ -48,13 +48,7 @@ template <class T, bool TRANSPOSE> class Multiplier {
     // Every block of the cluster writes to the slot.
     DEVICE void release(unsigned step) const {
         if (threadIdx.x % WARP < CLUSTER)
-            asm volatile("{\n"
-                         ".reg .b32 theirs;\n"
-                         "mapa.shared::cluster.u32 theirs, %0, %1;\n"
-                         "mbarrier.arrive.shared::cluster.b64 _, [theirs];\n"
-                         "}" ::"r"(memory.released[step % SLOTS].address()),
-                         "r"(threadIdx.x % WARP)
-                         : "memory");
+            memory.released[step % SLOTS].arrive_in(threadIdx.x % WARP);
     }
 
     template <bool ADD> DEVICE void multiply(Fragment<ROWS> &sums, int slot, int inner) const {
@@ -121,13 +115,10 @@ template <class T, bool TRANSPOSE> class Multiplier {
                          : "memory");
         }
         fence_for_async_reads();
-        asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+        await_stored_boxes();
         asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "n"(GROUP) : "memory");
         if (threadIdx.x % GROUP == 0)
-            asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-                         "cp.async.bulk.commit_group;" ::"l"(&problem.out),
-                         "r"(kept.column * (int)sizeof(T)), "r"(kept.row + piece * STORE_ROWS), "r"(staged)
-                         : "memory");
+            store_box(staged, problem.out, kept.row + piece * STORE_ROWS, kept.column * (int)sizeof(T));
     }
 
     const Problem &problem;

@@ -2,9 +2,7 @@
 #ifndef QLC_KERNELS_CUDA_MATMUL_NF4_PROBLEM_CUH
 #define QLC_KERNELS_CUDA_MATMUL_NF4_PROBLEM_CUH
 
-#include <cuda.h>
-
-#include "kernels/cuda/attention/ring.cuh"
+#include "kernels/cuda/boxes.cuh"
 #include "kernels/cuda/nf4.cuh"
 #include "kernels/parts.h"
 
@@ -74,10 +72,6 @@ struct Memory {
     float scale_levels[256];
     Barrier filled[SLOTS], released[SLOTS], fetched[GROUP / WARP][2];
 };
-
-DEVICE void fence_for_async_reads() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
 
 } // namespace nf4_matmul
 
