@@ -7,8 +7,10 @@
 
 enum {
     MAX_NARROW_PARTS = 4,
-    MAX_SHARED_RANK = 32, // above which a GPU runs narrow_backward as its plain ops
-    MAX_GATED_RANK = 16,  // and likewise the gates with narrow matmuls
+    MAX_SHARED_RANK = 32,  // above which a GPU runs narrow_backward as its plain ops
+    MAX_GATED_RANK = 16,   // and likewise the gates with narrow matmuls
+    MAX_NORMED_RANKS = 48, // and the norms, over all of their matmuls by rows, or by columns
+    MAX_NORMED_COLUMNS = 4096,
 };
 
 static inline Tensor some_rows(Tensor t, int64_t first, int64_t count) {
@@ -53,6 +55,18 @@ static inline matmul_args narrow_backward_matmul(const narrow_backward_args *op,
                                          some_rows(op->db, first, width), op->scratch);
 }
 
+static inline rope_args bare_rope_of(const rope_narrow_backward_args *op) {
+    Tensor heads = some_columns(op->dy, 0, op->rotated);
+    rope_args rope = {heads, op->table, heads, op->head_size, 1};
+    return rope;
+}
+
+static inline narrow_backward_args narrow_after_rope(const rope_narrow_backward_args *op) {
+    narrow_backward_args narrow = {op->dy, op->b,       op->narrow, op->dnarrow,
+                                   op->db, op->scratch, op->ends,   op->alpha};
+    return narrow;
+}
+
 static inline gated_args bare_gate_of(const gated_narrow_args *op) {
     gated_args gate = {op->gate, op->up, op->out, no_tensor(), no_tensor(), op->function};
     return gate;
@@ -78,6 +92,23 @@ static inline narrow_backward_args narrow_gradient_of(const gated_narrow_backwar
     return narrow;
 }
 
+static inline rmsnorm_args bare_norm_of(const rmsnorm_narrow_args *op) {
+    rmsnorm_args norm = {op->x, op->weight, op->out, no_tensor(), op->eps, 0, op->plus_one};
+    return norm;
+}
+
+static inline rmsnorm_backward_args bare_norm_gradient_of(const rmsnorm_narrow_backward_args *op) {
+    rmsnorm_backward_args norm = {op->x,       op->weight,  op->dy,  op->addend, op->dx,
+                                  no_tensor(), no_tensor(), op->eps, 0,          op->plus_one};
+    return norm;
+}
+
+static inline narrow_backward_args narrow_after_norm(const rmsnorm_narrow_backward_args *op) {
+    narrow_backward_args narrow = {op->dx, op->b,       op->narrow, op->dnarrow,
+                                   op->db, op->scratch, op->ends,   op->alpha};
+    return narrow;
+}
+
 // A result that the matmuls need, and that is absent or is to be encoded, lies in scratch for a slab of rows
 // at a time.
 enum { LEAST_SLAB_ROWS = 128 };
@@ -90,6 +121,10 @@ static inline int64_t gradient_slab_row_bytes(const gated_narrow_backward_args *
     int64_t columns =
         (op->scales.columns ? op->x.columns : 0) + (op->da.columns && !op->out.columns ? op->dy.columns : 0);
     return columns * dtype_bytes(op->dy.dtype);
+}
+
+static inline int64_t norm_slab_row_bytes(const rmsnorm_narrow_backward_args *op) {
+    return op->da.columns ? op->x.columns * dtype_bytes(op->x.dtype) : 0;
 }
 
 // Leaves half of the scratch to the matmuls, if it can.
@@ -122,6 +157,21 @@ static inline gated_narrow_backward_args gradient_slab(gated_narrow_backward_arg
     op.dx = op.scales.columns ? take_like(&op.scratch, op.x) : op.dx;
     op.out = op.da.columns && !op.out.columns ? take_like(&op.scratch, op.dy) : op.out;
     return op;
+}
+
+typedef struct {
+    rmsnorm_backward_args norm;
+    matmul_args matmul; // which adds to da, if there is one
+} NormSlab;
+
+static inline NormSlab norm_slab(rmsnorm_narrow_backward_args op, int64_t first, int64_t rows) {
+    Tensor *by_rows[] = {&op.x, &op.dy, &op.addend, &op.dx, &op.dnext};
+    for (size_t i = 0; i < sizeof by_rows / sizeof *by_rows; i++)
+        *by_rows[i] = some_rows(*by_rows[i], first, rows);
+    Tensor out = op.da.columns ? take_like(&op.scratch, op.x) : no_tensor();
+    NormSlab slab = {bare_norm_gradient_of(&op), accumulating(op.dnext, out, op.da, op.scratch)};
+    slab.norm.out = out;
+    return slab;
 }
 
 // Of a slab that begins at row `first` of codes and scales.

@@ -169,6 +169,7 @@ typedef enum {
     GRAPH_ONLY = 8,     // no plan holds it, and op_named does not find it
     CPU_SCRATCH = 16,   // the CPU's kernel needs its scratch too
     ROUTED = 32,        // it works on rows that are sorted by expert, which are never run in chunks
+    SWEEPS = 64,        // it holds narrow matmuls, whose sums a GPU adds up in a second launch
 } OpTrait;
 
 typedef struct {

@@ -9,7 +9,7 @@
 // cuBLAS's documentation recommends this workspace for Hopper.
 enum { MATMUL_WORKSPACE_BYTES = 32 << 20 };
 
-// For each element of whole tiles, were a gate to give every tile a block.
+// For each element of whole tiles, were a sweep to give every tile a block.
 enum { SWEPT_BYTES = 32 };
 
 // A double for each block, on any card.
@@ -22,9 +22,9 @@ static ScratchNeed split_matmul(int64_t weight_rows) {
     return (ScratchNeed){0, counted_rows * 512 * 128 * (int64_t)sizeof(float)};
 }
 
-static ScratchNeed swept_gate(Tensor gate, int64_t slab_row_bytes) {
-    int64_t least = (gate.rows < LEAST_SLAB_ROWS ? gate.rows : LEAST_SLAB_ROWS) * slab_row_bytes;
-    int64_t useful = SWEPT_BYTES * (gate.rows + 16) * (gate.columns + 512);
+static ScratchNeed swept(Tensor wide, int64_t slab_row_bytes) {
+    int64_t least = (wide.rows < LEAST_SLAB_ROWS ? wide.rows : LEAST_SLAB_ROWS) * slab_row_bytes;
+    int64_t useful = SWEPT_BYTES * (wide.rows + 16) * (wide.columns + 512);
     useful = useful < MATMUL_WORKSPACE_BYTES ? useful : MATMUL_WORKSPACE_BYTES;
     return (ScratchNeed){least, least > useful ? least : useful};
 }
@@ -34,16 +34,19 @@ ScratchNeed op_scratch(Op op, const Arguments *args) {
     case OP_matmul:
     case OP_matmul_fp8:
     case OP_narrow_backward:
+    case OP_rope_narrow_backward:
+    case OP_rmsnorm_narrow:
         return (ScratchNeed){0, MATMUL_WORKSPACE_BYTES};
     case OP_matmul_nf4: {
         int64_t least = nf4_least_slice_bytes(&args->matmul_nf4);
         return (ScratchNeed){least, least > MATMUL_WORKSPACE_BYTES ? least : MATMUL_WORKSPACE_BYTES};
     }
     case OP_gated_narrow:
-        return swept_gate(args->gated_narrow.gate, gate_slab_row_bytes(&args->gated_narrow));
+        return swept(args->gated_narrow.gate, gate_slab_row_bytes(&args->gated_narrow));
     case OP_gated_narrow_backward:
-        return swept_gate(args->gated_narrow_backward.dy,
-                          gradient_slab_row_bytes(&args->gated_narrow_backward));
+        return swept(args->gated_narrow_backward.dy, gradient_slab_row_bytes(&args->gated_narrow_backward));
+    case OP_rmsnorm_narrow_backward:
+        return swept(args->rmsnorm_narrow_backward.x, norm_slab_row_bytes(&args->rmsnorm_narrow_backward));
     case OP_attention: {
         int64_t bytes = attention_list_bytes(args->attention.q.rows, args->attention.segments.rows);
         return (ScratchNeed){bytes, bytes};

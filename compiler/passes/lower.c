@@ -72,6 +72,7 @@ static const Stage DERIVING[] = {
     PASS(fuse_encoding, FUSION),
     PASS(fuse_ropes, FUSION),
     PASS(rotate_in_place, FUSION),
+    PASS(fuse_rotation, FUSION),
     PASS(narrow_saved, FUSION),
     PASS(compact, 0),
     PASS(list_values, 0),

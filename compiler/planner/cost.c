@@ -73,8 +73,7 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
         work.flops /= FP8_SPEEDUP;
     double arithmetic_s = work.flops > 0 ? work.flops / speeds->flops_per_s[work.kind] : 0;
     double launch_s = LAUNCHES[work.kind] * speeds->launch_s - cost_hidden_seconds(instruction, speeds);
-    if (instruction->op == OP_gated_narrow || instruction->op == OP_gated_narrow_backward ||
-        instruction->op == OP_narrow_backward)
+    if (op_is(instruction->op, SWEEPS))
         launch_s += SWEEP_LAUNCHES * speeds->launch_s;
     double serial_s = serial_launches(instruction->op, &args, conditions) * speeds->launch_s;
     return launch_s + fmax(fmax(arithmetic_s, serial_s), work.bytes / speeds->bytes_per_s);

@@ -12,6 +12,13 @@ void cpu_narrow_backward(const narrow_backward_args *args) {
         multiply(narrow_backward_matmul(args, index));
 }
 
+void cpu_rope_narrow_backward(const rope_narrow_backward_args *args) {
+    rope_args rope = bare_rope_of(args);
+    narrow_backward_args narrow = narrow_after_rope(args);
+    cpu_rope(&rope);
+    cpu_narrow_backward(&narrow);
+}
+
 static void encode_blocks(Tensor slab, Tensor codes, Tensor scales, int64_t first) {
     for (int64_t block = 0; block < scales.columns; block++) {
         quantize_fp8_args encoding = encoding_block(slab, codes, scales, first, block);
@@ -43,4 +50,23 @@ void cpu_gated_narrow_backward(const gated_narrow_backward_args *args) {
             cpu_narrow_backward(&narrow);
         encode_blocks(slab.dx, args->dx, args->scales, first);
     }
+}
+
+void cpu_rmsnorm_narrow(const rmsnorm_narrow_args *args) {
+    rmsnorm_args norm = bare_norm_of(args);
+    cpu_rmsnorm(&norm);
+    multiply(projecting(args->out, args->a, args->narrow, no_tensor(), args->alpha));
+}
+
+void cpu_rmsnorm_narrow_backward(const rmsnorm_narrow_backward_args *args) {
+    int64_t rows = slab_rows(args->x.rows, norm_slab_row_bytes(args), args->scratch);
+    for (int64_t first = 0; first < args->x.rows; first += rows) {
+        NormSlab slab = norm_slab(*args, first, rows);
+        cpu_rmsnorm_backward(&slab.norm);
+        if (args->da.columns)
+            multiply(slab.matmul);
+    }
+    narrow_backward_args narrow = narrow_after_norm(args);
+    if (args->b.columns)
+        cpu_narrow_backward(&narrow);
 }

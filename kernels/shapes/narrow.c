@@ -20,6 +20,27 @@ const char *check_narrow_backward(const narrow_backward_args *args) {
     return NULL;
 }
 
+const char *check_rope_narrow_backward(const rope_narrow_backward_args *args) {
+    REQUIRE(args->rotated > 0 && args->rotated <= args->dy.columns, "rotated must be some of dy's columns");
+    rope_args rope = bare_rope_of(args);
+    narrow_backward_args narrow = narrow_after_rope(args);
+    const char *broken = check_rope(&rope);
+    return broken ? broken : check_narrow_backward(&narrow);
+}
+
+// The optional matmuls of a gradient: those of the linear layer before it, and the next one's da.
+static const char *check_gradients(narrow_backward_args before, Tensor dnext, Tensor dy, Tensor da) {
+    REQUIRE(present(da)
+                ? is(dnext, dy.dtype, dy.rows, da.rows) && is(da, DTYPE_F32, dnext.columns, dy.columns)
+                : !present(dnext),
+            "dnext [rows, rank] and the f32 da [rank, dy's columns] come together");
+    if (present(before.b))
+        return check_narrow_backward(&before);
+    REQUIRE(!present(before.narrow) && !present(before.dnarrow) && !present(before.db),
+            "b, narrow, dnarrow and db come together");
+    return NULL;
+}
+
 // Gives `result` the float type that it is encoded from, if it is.
 static bool decode_blocks(Tensor *result, Tensor scales) {
     if (!present(scales))
@@ -49,14 +70,23 @@ const char *check_gated_narrow_backward(const gated_narrow_backward_args *given)
     REQUIRE(is_float(dy) && is(args->x, dy.dtype, dy.rows, 2 * dy.columns) && alike(args->dx, args->x) &&
                 absent_or_alike(args->out, dy),
             "x and dx must be twice as wide as dy and out, and of their float type");
-    REQUIRE(present(args->da) ? is(args->dnext, dy.dtype, dy.rows, args->da.rows) &&
-                                    is(args->da, DTYPE_F32, args->dnext.columns, dy.columns)
-                              : !present(args->dnext),
-            "dnext [rows, rank] and the f32 da [rank, dy's columns] come together");
-    narrow_backward_args narrow = narrow_gradient_of(args);
-    if (present(args->b))
-        return check_narrow_backward(&narrow);
-    REQUIRE(!present(args->narrow) && !present(args->dnarrow) && !present(args->db),
-            "b, narrow, dnarrow and db come together");
-    return NULL;
+    return check_gradients(narrow_gradient_of(args), args->dnext, dy, args->da);
+}
+
+const char *check_rmsnorm_narrow(const rmsnorm_narrow_args *args) {
+    rmsnorm_args norm = bare_norm_of(args);
+    matmul_args matmul = projecting(args->out, args->a, args->narrow, no_tensor(), args->alpha);
+    REQUIRE(args->weight.columns == args->x.columns && alike(args->out, args->x) &&
+                args->narrow.dtype == args->x.dtype,
+            "weight must be as wide as x, and out and narrow of its type");
+    const char *broken = check_rmsnorm(&norm);
+    return broken ? broken : check_matmul(&matmul);
+}
+
+const char *check_rmsnorm_narrow_backward(const rmsnorm_narrow_backward_args *args) {
+    rmsnorm_backward_args norm = bare_norm_gradient_of(args);
+    REQUIRE(args->weight.columns == args->x.columns && alike(args->dy, args->x),
+            "weight must be as wide as x, and dy of its shape and type");
+    const char *broken = check_rmsnorm_backward(&norm);
+    return broken ? broken : check_gradients(narrow_after_norm(args), args->dnext, args->dy, args->da);
 }

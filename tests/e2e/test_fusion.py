@@ -21,13 +21,21 @@ def assert_trains_plainly(project, *settings):
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
-def test_the_gates_hold_their_narrow_matmuls(tmp_path, family):
+def test_gates_norms_and_rope_hold_their_narrow_matmuls(tmp_path, family):
     project = Project(tmp_path, family=family, num_hidden_layers=2)
     assert_trains_plainly(project)
     gradients = instructions(project, "gated_narrow_backward")
     assert len(gradients) == len(instructions(project, "gated_narrow")) == 2
     assert all(" b=" in line and " dnext=" in line for line in gradients)
-    assert len(instructions(project, "narrow_backward")) == 2 * 3  # o, down, and q, k and v together
+    norms = instructions(project, "rmsnorm_narrow_backward")  # the first norm needs no gradient
+    assert [(" b=" in line, " dnext=" in line) for line in norms] == [
+        (True, True),
+        (False, True),
+        (True, True),
+    ]
+    assert len(instructions(project, "rmsnorm_narrow")) == 2 * 2
+    assert len(instructions(project, "rope_narrow_backward")) == 2
+    assert len(instructions(project, "narrow_backward")) == 2  # down's
 
 
 def test_the_largest_matmuls_can_stage_half_of_their_weights_at_a_time(tmp_path):

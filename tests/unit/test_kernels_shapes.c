@@ -133,6 +133,9 @@ TEST(rates_and_sites_are_checked) {
     CHECK_REFUSED(dropout_matmul_dw, sites = &unknown, "whole number");
     CHECK_REFUSED(adamw, beta2 = 1, "betas");
     CHECK_REFUSED(rmsnorm, eps = -1, "eps");
+    CHECK_REFUSED(rmsnorm_narrow, weight.columns = 8, "as wide as x");
+    CHECK_REFUSED(rmsnorm_narrow_backward, narrow.rows++, "narrow and dnarrow");
+    CHECK_REFUSED(rope_narrow_backward, rotated = 1 << 20, "some of dy's columns");
 }
 
 TEST(types_alignment_and_scratch_are_checked) {

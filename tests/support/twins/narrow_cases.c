@@ -2,8 +2,6 @@
 #include "kernels/narrow.h"
 #include "tests/support/twins/cases.h"
 
-enum { OPTIONS = 4 };
-
 typedef struct {
     int64_t rows, rank;
     int64_t parts;
@@ -26,6 +24,20 @@ static const Shape GATES[] = {
     {0, 8, 2, {8, 16}, false},        {3, 3, 2, {7, 14}, false},        {37, 16, 2, {40, 80}, false},
     {150, 8, 2, {24, 48}, false},     {5, 8, 2, {256, 512}, false},     {333, 16, 2, {1280, 2560}, true},
     {300, 16, 2, {1096, 2192}, true}, {700, 8, 2, {6152, 12304}, true}, {70, 24, 2, {264, 528}, true}};
+
+// The last part is the values', of two heads or four.
+static const Shape ROPES[] = {{0, 8, 2, {32, 64}, false},
+                              {5, 3, 2, {96, 192}, false},
+                              {37, 8, 3, {64, 96, 128}, false},
+                              {300, 8, 3, {1280, 1536, 1792}, true},
+                              {1401, 16, 3, {2048, 2304, 2560}, true},
+                              {70, 32, 2, {512, 640}, true}};
+
+// The rank is that of one adapter, and up to three read the norm.
+static const Shape NORMS[] = {{0, 8, 1, {16}, false},     {3, 3, 1, {7}, false},
+                              {150, 8, 1, {40}, false},   {5, 16, 1, {520}, true},
+                              {333, 8, 1, {2568}, true},  {1401, 16, 1, {4096}, true},
+                              {300, 24, 1, {1024}, true}, {140, 16, 1, {4104}, true}};
 
 static Numbers *ends_of(const Shape *shape, bool whole) {
     static Numbers kept[COUNT_OF(MATMULS) + COUNT_OF(GATES)][2];
@@ -72,22 +84,77 @@ static void add_in_fp8(Cases *cases, Op op, Case added) {
     cases_add_varied(cases, added);
 }
 
+// Option 1 has smaller heads, and rotates half of each.
+static Case rope_case_of(Op op, const Shape *shape, Dtype type, int option) {
+    static Numbers ends[COUNT_OF(ROPES)];
+    ends[shape - ROPES] = (Numbers){shape->parts, shape->ends};
+    int64_t rows = shape->rows, columns = (int64_t)shape->ends[shape->parts - 1],
+            rotated = (int64_t)shape->ends[shape->parts - 2];
+    int64_t head_size = (columns - rotated) / (2 << option);
+    Tensor narrow = shaped(type, rows, shape->parts * shape->rank);
+    (void)op;
+    return (Case){.args.rope_narrow_backward = {shaped(type, rows, columns),
+                                                shaped(DTYPE_F32, rows, head_size >> option),
+                                                shaped(type, columns, shape->rank), narrow, narrow,
+                                                shaped(DTYPE_F32, columns, shape->rank),
+                                                .ends = &ends[shape - ROPES], 2, rotated, head_size},
+                  .gpu_only = shape->gpu_only};
+}
+
+// One, two or three adapters read the norm, or in the gradient none. That has B's matmuls unless three do.
+static Case norm_case_of(Op op, const Shape *shape, Dtype type, int option) {
+    static Numbers ends[COUNT_OF(NORMS)];
+    int64_t rows = shape->rows, columns = (int64_t)shape->ends[0], ranks = (option % 3 + 1) * shape->rank;
+    Tensor x = shaped(type, rows, columns), weight = shaped(type, 1, columns), absent = {0};
+    Case built = {.gpu_only = shape->gpu_only};
+    if (op == OP_rmsnorm_narrow) {
+        built.args.rmsnorm_narrow = (rmsnorm_narrow_args){
+            x,           weight, shaped(type, ranks, columns), x, shaped(type, rows, ranks), absent, 1e-5,
+            option == 1, 2};
+        return built;
+    }
+    rmsnorm_narrow_backward_args *gradient = &built.args.rmsnorm_narrow_backward;
+    *gradient = (rmsnorm_narrow_backward_args){
+        x, weight, x, option % 3 ? x : absent, x, .eps = 1e-5, .plus_one = option % 3 == 0};
+    if (option != 2) {
+        ends[shape - NORMS] = (Numbers){1, shape->ends};
+        gradient->b = shaped(type, columns, shape->rank),
+        gradient->db = shaped(DTYPE_F32, columns, shape->rank);
+        gradient->narrow = gradient->dnarrow = shaped(type, rows, shape->rank);
+        gradient->ends = &ends[shape - NORMS], gradient->alpha = -0.3;
+    }
+    if (option != 3)
+        gradient->dnext = shaped(type, rows, ranks), gradient->da = shaped(DTYPE_F32, ranks, columns);
+    return built;
+}
+
+static const struct {
+    const Shape *shapes;
+    size_t count;
+    int options;
+    Case (*build)(Op op, const Shape *shape, Dtype type, int option);
+} LISTS[OP_COUNT] = {
+    [OP_narrow_backward] = {MATMULS, COUNT_OF(MATMULS), 2, case_of},
+    [OP_rope_narrow_backward] = {ROPES, COUNT_OF(ROPES), 2, rope_case_of},
+    [OP_gated_narrow] = {GATES, COUNT_OF(GATES), 2, case_of},
+    [OP_gated_narrow_backward] = {GATES, COUNT_OF(GATES), 4, case_of},
+    [OP_rmsnorm_narrow] = {NORMS, COUNT_OF(NORMS), 3, norm_case_of},
+    [OP_rmsnorm_narrow_backward] = {NORMS, COUNT_OF(NORMS), 4, norm_case_of},
+};
+
 void cases_add_narrow(Cases *cases, Op op) {
-    bool gates = op == OP_gated_narrow || op == OP_gated_narrow_backward;
-    if (!gates && op != OP_narrow_backward)
-        return;
-    const Shape *shapes = gates ? GATES : MATMULS,
-                *end = shapes + (gates ? COUNT_OF(GATES) : COUNT_OF(MATMULS));
-    for (const Shape *shape = shapes; shape < end; shape++)
-        for (int option = 0; option < (op == OP_gated_narrow_backward ? OPTIONS : 2); option++)
+    for (size_t i = 0; i < LISTS[op].count; i++) {
+        const Shape *shape = &LISTS[op].shapes[i];
+        for (int option = 0; option < LISTS[op].options; option++)
             for (Dtype type = shape->gpu_only ? DTYPE_BF16 : DTYPE_F32; type <= DTYPE_F16; type++) {
-                Case built = case_of(op, shape, type, option);
+                Case built = LISTS[op].build(op, shape, type, option);
                 built.placement = shape->gpu_only && type == DTYPE_F16 ? PADDED : PACKED;
                 built.in_place = built.placement == PADDED;
-                if (gates)
+                if (LISTS[op].shapes == GATES)
                     add_in_fp8(cases, op, built);
                 cases_add(cases, built);
                 if (!shape->gpu_only)
                     cases_add_varied(cases, built);
             }
+    }
 }

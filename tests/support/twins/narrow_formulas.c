@@ -1,4 +1,4 @@
-// The ops that hold an adapter's narrow matmuls. Those read a gate's results as they are rounded.
+// The ops that hold an adapter's narrow matmuls. Those read the other results as they are rounded.
 #include "kernels/fp8.h"
 #include "runtime/base/memory.h"
 #include "tests/support/twins/formulas.h"
@@ -39,6 +39,20 @@ void formula_narrow_backward(const narrow_backward_values *v) {
     }
 }
 
+void formula_rope_narrow_backward(const rope_narrow_backward_values *v) {
+    Matrix heads = {allocate(v->rotated, sizeof(double)), 1, v->rotated, v->dy.dtype};
+    for (int64_t row = 0; row < v->dy.rows; row++) {
+        Matrix out = {&AT(v->dy, row, 0), 1, v->rotated, v->dy.dtype},
+               table = {&AT(v->table, row, 0), 1, v->table.columns, DTYPE_F32};
+        memcpy(heads.values, out.values, v->rotated * sizeof(double));
+        formula_apply(OP_rope, &(Values){.rope = {heads, table, out, v->head_size, 1}});
+    }
+    round_all(v->dy);
+    formula_narrow_backward(&(narrow_backward_values){v->dy, v->b, v->narrow, v->dnarrow, v->db,
+                                                      .ends = v->ends, .alpha = v->alpha});
+    free(heads.values);
+}
+
 void formula_gated_narrow(const gated_narrow_values *v) {
     formula_apply(OP_gated, &(Values){.gated = {v->gate, v->up, v->out, .function = v->function}});
     round_all(v->out);
@@ -65,4 +79,27 @@ void formula_gated_narrow_backward(const gated_narrow_backward_values *v) {
                                                           .ends = v->ends, .alpha = v->alpha});
     encode_blocks(v->dx, v->scales);
     free(gate.values), free(up.values), free(dgate.values), free(dup.values), free(spare.values);
+}
+
+void formula_rmsnorm_narrow(const rmsnorm_narrow_values *v) {
+    formula_apply(OP_rmsnorm,
+                  &(Values){.rmsnorm = {v->x, v->weight, v->out, .eps = v->eps, .plus_one = v->plus_one}});
+    round_all(v->out);
+    formula_apply(OP_matmul,
+                  &(Values){.matmul = {v->out, v->a, .out = v->narrow, .transpose_b = 1, .alpha = v->alpha}});
+}
+
+void formula_rmsnorm_narrow_backward(const rmsnorm_narrow_backward_values *v) {
+    Matrix out = {allocate(elements(v->x) + 1, sizeof(double)), v->x.rows, v->x.columns, v->x.dtype};
+    formula_apply(OP_rmsnorm_backward,
+                  &(Values){.rmsnorm_backward = {v->x, v->weight, v->dy, v->addend, v->dx, out, .eps = v->eps,
+                                                 .plus_one = v->plus_one}});
+    round_all(v->dx);
+    round_all(out);
+    formula_apply(OP_matmul,
+                  &(Values){.matmul = {v->dnext, out, v->da, v->da, .transpose_a = 1, .alpha = 1}});
+    if (v->b.columns)
+        formula_narrow_backward(&(narrow_backward_values){v->dx, v->b, v->narrow, v->dnarrow, v->db,
+                                                          .ends = v->ends, .alpha = v->alpha});
+    free(out.values);
 }

@@ -148,9 +148,12 @@ static Tolerance tolerance_of(Op op, const Values *values) {
     case OP_rmsnorm:
     case OP_rmsnorm_backward: // an fp32 sum, and n is rounded before out is
         return (Tolerance){.noise = 2e-6, .steps = 2};
+    case OP_rmsnorm_narrow:
+    case OP_rmsnorm_narrow_backward: // both as rmsnorm and as the gates
+        return (Tolerance){.noise = 1e-5, .steps = 2, .inner_steps = 1};
+    case OP_rope_narrow_backward:
     case OP_gated_narrow:
-    case OP_gated_narrow_backward: // a gate's result may round the other way, which moves the sums that it is
-                                   // in
+    case OP_gated_narrow_backward: // a result may round the other way, which moves the sums that it is in
         return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 1, .moved_codes = 1e-3};
     case OP_matmul:
     case OP_matmul_nf4:
@@ -209,6 +212,10 @@ static Yardstick yardstick_of(Op op, const Values *values, int operand) {
         Dtype gate = values->gated_narrow_backward.dx.dtype;
         return (Yardstick){gate == DTYPE_U8 ? DTYPE_BF16 : gate, output.columns};
     }
+    if (op == OP_rmsnorm_narrow_backward)
+        return (Yardstick){values->rmsnorm_narrow_backward.dx.dtype, output.columns};
+    if (op == OP_rope_narrow_backward)
+        return (Yardstick){values->rope_narrow_backward.dy.dtype, output.columns};
     bool by_heads = op == OP_delta_rule_backward && operand == op_operand_named(op, "dqkv");
     return (Yardstick){output.dtype, by_heads ? values->delta_rule_backward.key_size : output.columns};
 }
