@@ -29,12 +29,18 @@ template <class Shape> struct RowExchange {
             asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
                              barrier(threadIdx.x))
                          : "memory");
-        asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+        __syncthreads();
+        arrive();
     }
 
-    // No block may end while its messages are on their way.
-    DEVICE void close() const {
-        asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    // The cluster meets between open() and the first send(), and again before a block ends, since its
+    // messages may be on their way.
+    static DEVICE void arrive() {
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    }
+
+    static DEVICE void meet() {
+        asm volatile("barrier.cluster.wait;" ::: "memory");
     }
 
     DEVICE void send(float (&sums)[EXCHANGED_SUMS]) const {

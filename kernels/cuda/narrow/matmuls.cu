@@ -92,8 +92,7 @@ const char *cuda_narrow_backward(const narrow_backward_args &op, const Launch &l
 
 const char *cuda_rope_narrow_backward(const rope_narrow_backward_args &op, const Launch &launch) {
     bool done = false;
-    if (!getenv("QLC_TRY_PLAIN_ROPE"))
-        TRY((op.dy.dtype == DTYPE_BF16 ? sweep_rotated<bf16> : sweep_rotated<f16>)(op, launch, done));
+    TRY((op.dy.dtype == DTYPE_BF16 ? sweep_rotated<bf16> : sweep_rotated<f16>)(op, launch, done));
     if (done)
         return nullptr;
     TRY(cuda_rope(bare_rope_of(&op), launch));

@@ -138,8 +138,7 @@ template <class T> auto gradient_sweep_of(const rmsnorm_narrow_backward_args &op
 
 const char *cuda_rmsnorm_narrow(const rmsnorm_narrow_args &op, const Launch &launch) {
     bool done = false;
-    if (!getenv("QLC_TRY_PLAIN_FORWARD"))
-        TRY((op.x.dtype == DTYPE_BF16 ? sweep_norm<bf16> : sweep_norm<f16>)(op, launch, done));
+    TRY((op.x.dtype == DTYPE_BF16 ? sweep_norm<bf16> : sweep_norm<f16>)(op, launch, done));
     if (done)
         return nullptr;
     TRY(cuda_rmsnorm(bare_norm_of(&op), launch));

@@ -28,7 +28,7 @@ static __global__ void __launch_bounds__(THREADS) add_up_kernel(const __grid_con
     float old[4], total[4] = {};
     UNROLLED for (int i = 0; i < 4; i++) old[i] =
         adds && places[i] >= 0 ? ((float *)result.data)[places[i]] : 0;
-    constexpr int BATCH = 8; // of loads in flight
+    constexpr int BATCH = 16; // of loads in flight
     for (int first = 0; first < result.terms; first += BATCH) {
         float4 terms[BATCH];
         UNROLLED for (int i = 0; i < BATCH; i++) {

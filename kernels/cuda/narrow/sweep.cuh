@@ -172,6 +172,10 @@ DEVICE void sweep_block(Source source, const Sweep<ROW_SLICES, COLUMN_SLICES> &s
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
     await_earlier();
+    if constexpr (Memory::CLUSTERED) {
+        if (has_column)
+            source.begin(left + own_column);
+    }
 #pragma unroll 1
     for (int i = 0; i < sweep.stages; i++)
         fetch(first_step - i * (int)gridDim.y, ring + i * Memory::STAGE_BYTES);
@@ -201,8 +205,7 @@ DEVICE void sweep_block(Source source, const Sweep<ROW_SLICES, COLUMN_SLICES> &s
         exchange.send(measures);
     };
     if constexpr (Memory::CLUSTERED) {
-        if (has_column)
-            source.begin(left + own_column);
+        exchange.meet();
         wait_for_oldest(sweep.stages);
         measure(source, ring);
     }
@@ -285,6 +288,8 @@ DEVICE void sweep_block(Source source, const Sweep<ROW_SLICES, COLUMN_SLICES> &s
         }
     }
     admit_next();
+    if constexpr (Memory::CLUSTERED)
+        exchange.arrive();
     UNROLLED for (int s = 0; s != COLUMN_SLICES; s++) {
         if (!sweep.narrows[s].ranks)
             continue;
@@ -294,7 +299,7 @@ DEVICE void sweep_block(Source source, const Sweep<ROW_SLICES, COLUMN_SLICES> &s
         }
     }
     if constexpr (Memory::CLUSTERED)
-        exchange.close();
+        exchange.meet();
 }
 
 template <class Shape, class Source, int ROW_SLICES, int COLUMN_SLICES>
@@ -336,6 +341,11 @@ inline bool can_sweep(const NarrowMatmuls &matmuls, const Launch &launch) {
     for (int64_t part = 0; matmuls.ends && part < matmuls.ends->count; part++)
         can &= (int64_t)matmuls.ends->values[part] % PACK == 0;
     return can;
+}
+
+// The columns that a block takes, for each row of the matrix, when there is a block for each processor.
+template <class Shape> double busiest_share(int64_t columns, const Launch &launch) {
+    return Shape::WIDTH / (double)std::max<int64_t>(launch.processors / divide_up(columns, Shape::WIDTH), 1);
 }
 
 // Nothing is launched, and `done` stays false, if it does not suit the operands, the card or the scratch.
