@@ -100,6 +100,7 @@ static const Stage LOWERING[] = {
     PASS(halve_weights, UNORDERED),
     PASS(size_sampling, 0), // `schedule` cannot order the caches' uses after this
     PASS(chunk_rows, 0),
+    PASS(batch_pads, 0),
     PASS(add_exchanges, 0),
     PASS(bundle_weights, 0),
     PASS(shard_weights, 0),

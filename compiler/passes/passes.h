@@ -155,7 +155,7 @@ PassFunction divide_tokens, divide_experts, partition, add_reductions, add_excha
 // memory/
 PassFunction resize, recompute, chunk_rows, use_host_memory, rotate_in_place, reuse_inputs, add_scratch,
     decode_ahead, place, widen_scratch;
-PassFunction keep_weights, fuse_dequantizing, halve_weights, schedule, compact;
+PassFunction keep_weights, fuse_dequantizing, halve_weights, batch_pads, schedule, compact;
 
 // Whether the loss wants the reference of sampled targets, which no routine before step 1 could meet.
 static inline bool reference_runs_each_step(const Graph *graph) {

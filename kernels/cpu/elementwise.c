@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/span.h"
+#include "kernels/pads.h"
 #include "kernels/random.h"
 
 static SPAN_RULE(fill_span) {
@@ -52,6 +53,13 @@ static SPAN_RULE(pad_span) {
 
 void cpu_pad(const pad_args *args) {
     span_map((SpanOperands){.out = {&args->out}}, pad_span, args);
+}
+
+void cpu_pads(const pads_args *args) {
+    for (int64_t i = 0; i < args->columns->count; i++) {
+        pad_args pad = pad_of(args, i);
+        cpu_pad(&pad);
+    }
 }
 
 static SPAN_RULE(scale_span) {

@@ -1,5 +1,6 @@
 // The elementwise ops other than activations. A thread takes one pack.
 #include "kernels/cuda/grid.cuh"
+#include "kernels/pads.h"
 #include "kernels/random.h"
 
 const char *cuda_fill(const fill_args &op, const Launch &launch) {
@@ -31,10 +32,15 @@ const char *cuda_copy(const copy_args &op, const Launch &launch) {
     return cuda_scale({op.x, op.out, 1}, launch);
 }
 
-const char *cuda_pad(const pad_args &op, const Launch &launch) {
-    AnyView x(op.x), out(op.out);
-    int64_t top = op.row, left = op.column;
-    return for_each_pack(launch, out, [=] __device__(int64_t row, int64_t column) {
+namespace {
+
+struct Padding {
+    AnyView x, out;
+    int64_t top, left;
+
+    explicit Padding(const pad_args &op = {}) : x(op.x), out(op.out), top(op.row), left(op.column) {}
+
+    DEVICE void operator()(int64_t row, int64_t column) const {
         int64_t x_row = row - top, x_column = column - left;
         auto value = [&](int i) {
             bool inside = x_row >= 0 && x_row < x.rows && x_column + i >= 0 && x_column + i < x.columns;
@@ -42,7 +48,46 @@ const char *cuda_pad(const pad_args &op, const Launch &launch) {
         };
         bool whole = left % PACK == 0 && x_row >= 0 && x_row < x.rows && x_column >= 0;
         out.store(row, column, whole ? x.load(x_row, x_column) : floats_of(value));
-    });
+    }
+};
+
+// The pads' packs are numbered in turn.
+struct Paddings {
+    Padding each[MAX_PADS];
+    int64_t ends[MAX_PADS];
+    int count;
+};
+
+__global__ void __launch_bounds__(BLOCK_THREADS) pads_kernel(const __grid_constant__ Paddings pads) {
+    int64_t pack = (int64_t)blockIdx.x * BLOCK_THREADS + threadIdx.x, first = 0;
+    int index = 0;
+    while (index + 1 < pads.count && pack >= pads.ends[index])
+        first = pads.ends[index++];
+    const Padding &pad = pads.each[index];
+    int64_t across = divide_up(pad.out.columns, PACK), row = (pack - first) / across;
+    await_earlier();
+    admit_next();
+    if (row < pad.out.rows)
+        pad(row, (pack - first - row * across) * PACK);
+}
+
+} // namespace
+
+const char *cuda_pad(const pad_args &op, const Launch &launch) {
+    return for_each_pack(launch, op.out, Padding(op));
+}
+
+const char *cuda_pads(const pads_args &op, const Launch &launch) {
+    Paddings pads;
+    int64_t packs = 0;
+    for (pads.count = 0; pads.count < op.columns->count; pads.count++) {
+        pad_args pad = pad_of(&op, pads.count);
+        pads.each[pads.count] = Padding(pad);
+        pads.ends[pads.count] = packs += pad.out.rows * divide_up(pad.out.columns, PACK);
+    }
+    return packs ? launch_early(launch, pads_kernel, {dim3(divide_up(packs, BLOCK_THREADS)), BLOCK_THREADS},
+                                pads)
+                 : nullptr;
 }
 
 const char *cuda_scale(const scale_args &op, const Launch &launch) {

@@ -1,4 +1,5 @@
 // Checks of the ops that work element by element.
+#include "kernels/pads.h"
 #include "kernels/shapes/rules.h"
 
 const char *check_fill(const fill_args *args) {
@@ -25,6 +26,24 @@ const char *check_pad(const pad_args *args) {
     REQUIRE(args->row >= 0 && args->row <= args->out.rows - args->x.rows, "x's rows must lie inside out");
     REQUIRE(args->column >= 0 && args->column <= args->out.columns - args->x.columns,
             "x's columns must lie inside out");
+    return NULL;
+}
+
+const char *check_pads(const pads_args *args) {
+    const Numbers *columns = args->columns;
+    const Tensor *operands = ((const Arguments *)args)->operands;
+    REQUIRE(columns && columns->count >= 1 && columns->count <= MAX_PADS, "there must be 1 to 8 columns");
+    for (int64_t i = 0; i < 2 * MAX_PADS; i++)
+        REQUIRE(present(operands[i]) == (i / 2 < columns->count), "each column must have an x and an out");
+    for (int64_t i = 0; i < columns->count; i++) {
+        double column = columns->values[i];
+        REQUIRE(column >= 0 && column <= INT32_MAX && column == floor(column),
+                "columns must be whole numbers");
+        pad_args pad = pad_of(args, i);
+        const char *broken = check_pad(&pad);
+        if (broken)
+            return broken;
+    }
     return NULL;
 }
 

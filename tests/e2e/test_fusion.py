@@ -66,6 +66,7 @@ def test_weights_that_are_kept_dequantized_give_the_same_bits(tmp_path, settings
     result = project.train("train.steps=2", "execution.keep_dequantized=true", *settings)
     assert result.adapter_file.read_bytes() == expected.adapter_file.read_bytes()
     after_loading = qlc("dump", tmp_path / "plan.bin").stdout.partition("block forward")[2]
+    assert "= pads" in after_loading
     assert "= matmul" in after_loading and "dequantize_nf4" not in after_loading
 
 

@@ -79,9 +79,11 @@ static const char FREE_ROWS[] =
 static const char FREE_COLUMNS[] =
     " sample.logits row_norms.x convolution.weight convolution_backward.weight "
     "route.choices route_backward.choices combine.places divergence.reference ";
-static const char FREE_SHAPES[] = " deal_columns.x deal_columns.out collect_columns.x collect_columns.out "
-                                  " fill.out random.out pad.x pad.out sum.x sum_squares.x unscale.x "
-                                  "expert_gate.weights grouped_outer.narrow ";
+static const char FREE_SHAPES[] =
+    " deal_columns.x deal_columns.out collect_columns.x collect_columns.out "
+    " fill.out random.out pad.x pad.out sum.x sum_squares.x unscale.x "
+    "expert_gate.weights grouped_outer.narrow pads.x0 pads.out0 pads.x1 pads.out1 pads.x2 pads.out2 pads.x3 "
+    "pads.out3 pads.x4 pads.out4 pads.x5 pads.out5 pads.x6 pads.out6 pads.x7 pads.out7 ";
 
 static void resize(Op op, Arguments args, int index) {
     Tensor t = args.operands[index];
@@ -132,6 +134,8 @@ TEST(rates_and_sites_are_checked) {
     CHECK_REFUSED(dropout_matmul_dw, sites = &five_halves, "whole number");
     CHECK_REFUSED(dropout_matmul_dw, sites = &unknown, "whole number");
     CHECK_REFUSED(adamw, beta2 = 1, "betas");
+    CHECK_REFUSED(pads, columns = &five_halves, "column");
+    CHECK_REFUSED(pads, out7.rows = 0, "inside out");
     CHECK_REFUSED(rmsnorm, eps = -1, "eps");
     CHECK_REFUSED(rmsnorm_narrow, weight.columns = 8, "as wide as x");
     CHECK_REFUSED(rmsnorm_narrow_backward, narrow.rows++, "narrow and dnarrow");

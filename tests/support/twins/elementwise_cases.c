@@ -1,4 +1,5 @@
 // The cases of the ops that treat each element alike, and of the sums over all of them.
+#include "kernels/pads.h"
 #include "tests/support/twins/families.h"
 
 // Where a careless exp overflows, and both zeros.
@@ -29,6 +30,20 @@ BUILDER(pad) {
     int64_t row = option * 2, column = option == 1 ? 3 : option * 8;
     Tensor out = shaped(float_after(type, option), shape.rows + 2 * row, shape.columns + 2 * column);
     return (Case){.args.pad = {matrix(type, shape), out, row, column}};
+}
+
+BUILDER(pads) {
+    static const double COLUMNS[MAX_PADS] = {0, 8, 3, 0, 16, 0, 0, 32};
+    static const Numbers LISTS[] = {{2, COLUMNS}, {MAX_PADS, COLUMNS}};
+    Case built = {.args.pads.columns = &LISTS[option]};
+    for (int64_t i = 0; i < LISTS[option].count; i++) {
+        int64_t rows = i ? MIN(shape.rows, 3 * i) : shape.rows,
+                columns = i ? MIN(shape.columns, 8 * i) : shape.columns;
+        built.args.operands[2 * i] = shaped(type, rows, columns);
+        built.args.operands[2 * i + 1] =
+            shaped(float_after(type, option), rows, columns + 2 * (int64_t)COLUMNS[i]);
+    }
+    return built;
 }
 
 BUILDER(scale) {
@@ -96,6 +111,7 @@ static const Family FAMILIES[OP_COUNT] = {
     [OP_random] = ANY_FLOAT(random, ELEMENTWISE, 2),
     [OP_copy] = ANY_FLOAT(copy, ELEMENTWISE, 3),
     [OP_pad] = ANY_FLOAT(pad, ELEMENTWISE, 3),
+    [OP_pads] = ANY_FLOAT(pads, ELEMENTWISE, 2),
     [OP_scale] = ANY_FLOAT(scale, ELEMENTWISE, 1),
     [OP_add] = ANY_FLOAT(binary, ELEMENTWISE, 1),
     [OP_mul] = ANY_FLOAT(binary, ELEMENTWISE, 1),

@@ -36,6 +36,12 @@ FORMULA(pad) {
         AT(v->out, v->row + row, v->column + column) = AT(v->x, row, column);
 }
 
+FORMULA(pads) {
+    const Matrix *operands = ((const Values *)v)->operands;
+    for (int64_t i = 0; i < v->columns->count; i++)
+        formula_pad(&(pad_values){operands[2 * i], operands[2 * i + 1], 0, (int64_t)v->columns->values[i]});
+}
+
 FORMULA(activation_backward) {
     EACH_ELEMENT (i, v->dx)
         v->dx.values[i] = v->dy.values[i] * activation_slope(v->function, v->x.values[i]);
