@@ -135,7 +135,7 @@ TEST(rates_and_sites_are_checked) {
     CHECK_REFUSED(dropout_matmul_dw, sites = &unknown, "whole number");
     CHECK_REFUSED(adamw, beta2 = 1, "betas");
     CHECK_REFUSED(pads, columns = &five_halves, "column");
-    CHECK_REFUSED(pads, out7.rows = 0, "inside out");
+    CHECK_REFUSED(pads, out1.rows = 0, "inside out");
     CHECK_REFUSED(rmsnorm, eps = -1, "eps");
     CHECK_REFUSED(rmsnorm_narrow, weight.columns = 8, "as wide as x");
     CHECK_REFUSED(rmsnorm_narrow_backward, narrow.rows++, "narrow and dnarrow");
