@@ -1,8 +1,7 @@
-// Attention's backward on Hopper, with fp32 sums. A block takes jobs that own keys until there are none, and
-// then jobs that own queries, which are shorter and so even out the end.
-#include "kernels/cuda/attention/group_matmuls.cuh"
+// Attention's backward on Hopper in two passes, with fp32 sums. A block takes jobs that own keys until there
+// are none, and then jobs that own queries, which are shorter and so even out the end.
 #include "kernels/cuda/attention/hopper.cuh"
-#include "kernels/cuda/attention/pipeline.cuh"
+#include "kernels/cuda/attention/key_step.cuh"
 
 namespace attention {
 namespace {
@@ -11,31 +10,10 @@ using namespace hopper;
 
 template <typename Element, int WIDTH>
 __device__ void run_key_job(const Problem &problem, Reader<WIDTH, 2> &reader) {
-    const auto &memory = reader.memory;
     Fragment<WIDTH> dk = {}, dv = {};
-    for (int i = 0; i < reader.job.steps; i++) {
-        Fragment<QUERY_STEP_ROWS> scores, slopes;
-        Weights<Element, QUERY_STEP_ROWS> dv_weights, dk_weights;
-        int slot = reader.next_slot();
-        Mask mask = memory.masks[slot];
-        if (reader.group_row >= reader.job.tile.rows || mask.hides_all(reader.group_row, GROUP_ROWS)) {
-            reader.release(slot);
-            continue;
-        }
-        auto q = memory.half(slot, 0), dout = memory.half(slot, 1);
-        start_dot_rows<Element>(scores, reader.own(0), reader.group_row, q);
-        start_dot_rows<Element>(slopes, reader.own(1), reader.group_row, dout);
-        await<1>(scores);
-        to_probabilities(scores, memory.statistics[slot], problem.scale_log2, mask, reader.warp_row);
-        dv_weights.pack(scores);
-        start_adding_rows(dv, dv_weights, dout);
-        await<1>(slopes);
-        to_score_slopes(slopes, scores, memory.statistics[slot]);
-        dk_weights.pack(slopes);
-        start_adding_rows(dk, dk_weights, q);
-        await<0>(dk, dv, dk_weights, dv_weights);
-        reader.release(slot);
-    }
+    for (int i = 0; i < reader.job.steps; i++)
+        run_key_step<Element>(
+            problem, reader, dk, dv, [](const auto &) {}, [] {});
     reader.release_own();
     store_gradients<KEYS, Element>(problem, reader.job, {reader.warp_row, 0}, dk, dv);
     __syncwarp(); // or ptxas assumes divergence, and keeps the descriptors out of uniform registers

@@ -6,8 +6,8 @@
 //
 // Without a window an earlier tile has no fewer steps, so it is drawn first. A job thus waits only for jobs
 // that were drawn before it, and any number of resident blocks will do.
-#include "kernels/cuda/attention/group_matmuls.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
+#include "kernels/cuda/attention/key_step.cuh"
 #include "kernels/cuda/attention/shares.cuh"
 
 namespace attention {
@@ -28,7 +28,12 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
     __device__ void run_job() {
         Fragment<WIDTH> dk = {}, dv = {};
         for (int i = 0; i < job.steps; i++, steps++) {
-            run_step(dk, dv);
+            run_key_step<Element, OnePass<WIDTH>>(
+                problem, *this, dk, dv, [&](const StepWeights &slopes) { write_slopes(slopes); },
+                [&] {
+                    publish_to_engines();
+                    memory.slopes_written[steps % READING_GROUPS].arrive_as_warp();
+                });
             if (i > 0 && makes_last_share())
                 make_last_share();
         }
@@ -42,34 +47,6 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
     }
 
   private:
-    __device__ void run_step(Fragment<WIDTH> &dk, Fragment<WIDTH> &dv) {
-        Fragment<QUERY_STEP_ROWS> scores, slopes;
-        StepWeights dv_weights, dk_weights;
-        int slot = End::next_slot();
-        Mask mask = memory.masks[slot];
-        if (group_row >= job.tile.rows || mask.hides_all(group_row, GROUP_ROWS)) {
-            End::release(slot);
-            write_slopes({});
-            publish_slopes();
-            return;
-        }
-        auto q = memory.half(slot, 0), dout = memory.half(slot, 1);
-        start_dot_rows<Element>(scores, own(0), group_row, q);
-        start_dot_rows<Element>(slopes, own(1), group_row, dout);
-        await<1>(scores);
-        to_probabilities(scores, memory.statistics[slot], problem.scale_log2, mask, warp_row);
-        dv_weights.pack(scores);
-        start_adding_rows(dv, dv_weights, dout);
-        await<1>(slopes);
-        to_score_slopes(slopes, scores, memory.statistics[slot]);
-        dk_weights.pack(slopes);
-        write_slopes(dk_weights);
-        start_adding_rows(dk, dk_weights, q);
-        publish_slopes();
-        await<0>(dk, dv, dk_weights, dv_weights);
-        End::release(slot);
-    }
-
     // Adds the sums of the parts before this one. Says whether it is the last, or else leaves them for the
     // next.
     __device__ bool join_parts(Fragment<WIDTH> &dk, Fragment<WIDTH> &dv) const {
@@ -97,8 +74,8 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
 
     // Keys past the tile's end belong to another segment, and get zeros.
     __device__ void write_slopes(const StepWeights &weights) {
-        memory.handovers[maker_of(steps)].slopes_read.wait(parity_of(steps) ^ 1);
-        Slopes tile = memory.slopes(maker_of(steps));
+        memory.slopes_read[steps % READING_GROUPS].wait(parity_of<READING_GROUPS>(steps) ^ 1);
+        Slopes tile = memory.slopes(steps % READING_GROUPS);
         int lane = threadIdx.x % WARP, row = warp_row + lane % FRAGMENT_ROWS;
         auto address = [&](int s) {
             return tile.address + tile.offset(row, 16 * s + lane / FRAGMENT_ROWS * 8);
@@ -119,36 +96,31 @@ template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>>
         }
     }
 
-    __device__ void publish_slopes() {
-        publish_to_engines();
-        memory.handovers[maker_of(steps)].slopes_written.arrive_as_warp();
-    }
-
+    // Of the step before the present one.
     __device__ bool makes_last_share() const {
-        return maker_of(steps - 1) == group_row / GROUP_ROWS;
+        return (steps - 1) % READING_GROUPS == group_row / GROUP_ROWS;
     }
 
-    // The share of the step before the present one.
     __device__ void make_last_share() {
-        int maker = group_row / GROUP_ROWS, parity = parity_of(steps - 1);
-        Handover &handover = memory.handovers[maker];
+        int maker = group_row / GROUP_ROWS;
         Fragment<WIDTH> dq;
-        handover.slopes_written.wait(parity);
+        memory.slopes_written[maker].wait(parity_of<READING_GROUPS>(steps - 1));
         start_dot_columns<Element>(dq, memory.slopes(maker), own(0));
-        handover.share_granted.wait(parity);
+        Handover &handover = memory.handovers[(steps - 1) % ADDERS];
+        handover.granted.wait(parity_of<ADDERS>(steps - 1));
         Completed completed = handover.completed;
         await<0>(dq);
-        handover.slopes_read.arrive_as_warp();
-        float4 *share = &memory.share[maker % SHARES][0][threadIdx.x % GROUP_THREADS];
+        memory.slopes_read[maker].arrive_as_warp();
+        float4 *share = &memory.share[0][threadIdx.x % GROUP_THREADS];
         if (uniform(completed.rows) == 0) {
             write_to(share, GROUP_THREADS, dq);
             publish_to_engines();
-            handover.share_written.arrive_as_warp();
+            handover.used.arrive_as_warp();
             return;
         }
         if (completed.fetched)
             add_from(share, GROUP_THREADS, dq);
-        handover.share_written.arrive_as_warp();
+        handover.used.arrive_as_warp();
         Job queries = {{0, completed.start, completed.rows}, completed.head};
         store_gradients<QUERIES, Element>(problem, queries, {warp_row - group_row, 0}, dq, dq);
         __syncwarp();
@@ -162,22 +134,14 @@ template <typename Element, int WIDTH>
 __global__ void __launch_bounds__(THREADS, 1)
     one_pass(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps) {
     if constexpr (COMPILED) {
-        auto &memory = initialize_pipeline<OnePass<WIDTH>>(READING_GROUPS * WARP);
-        memory.initialize_handovers();
+        auto &memory = initialize_pipeline<OnePass<WIDTH>>(ADDERS * WARP);
+        memory.initialize_barriers();
         if (uniform(threadIdx.x / GROUP_THREADS) == 0) {
             Loader<OnePass<WIDTH>> loader(problem, maps, memory);
             if (loader.enlist())
                 loader.template load_jobs<KEYS>();
-            else if (int maker = uniform(threadIdx.x / WARP) - 1; maker < READING_GROUPS) {
-                Adder<WIDTH>(problem, memory, maker).follow_jobs();
-                if (elected())                      // WATCHDOG
-                    atomicAdd(&memory.finished, 1); // WATCHDOG
-            } else {                                // WATCHDOG
-                for (long long start = clock64(); *(volatile int *)&memory.finished < 2;
-                     __nanosleep(500))                  // WATCHDOG
-                    if (clock64() - start > 6000000000) // WATCHDOG
-                        __trap();                       // WATCHDOG
-            }
+            else
+                Adder<WIDTH>(problem, memory, uniform(threadIdx.x / WARP) - 1).follow_jobs();
         } else {
             Worker<Element, WIDTH> worker(problem, memory);
             while (worker.next_job())
@@ -193,20 +157,17 @@ bool arrange_one_pass(Problem &problem, const AttentionScratch &layout, char *sc
         const Operands &own = problem.sides[side];
         return attention_tile_slots(own.scored.rows, problem.segments.rows, tile_rows) * own.heads;
     };
-    const char *passes = getenv("QLC_ATTN_PASSES");
-    if (count(QUERIES, QUERY_STEP_ROWS) > layout.query_sum_count || (passes && *passes == '2'))
+    if (count(QUERIES, QUERY_STEP_ROWS) > layout.query_sum_count)
         return false;
     // With few jobs the longest decides the time.
     int64_t jobs = problem.sides[KEYS].scored.rows / TILE_ROWS * problem.sides[KEYS].heads,
             enough = 3 * launch.processors / 2;
     int parts = jobs < enough ? 2 : 1;
-    if (const char *value = getenv("QLC_ATTN_PARTS"))
-        parts = atoi(value);
     if (problem.group % parts || READING_GROUPS * count(KEYS, TILE_ROWS) > layout.key_sum_count)
         parts = 1;
     // A job's ends cost more in one pass, so it must have many steps.
     bool are_long = problem.sides[QUERIES].scored.rows * problem.group >= 8192 * problem.segments.rows;
-    if ((!are_long || jobs * parts < enough) && !passes)
+    if (!are_long || jobs * parts < enough)
         return false;
     int *turns = reinterpret_cast<int *>(scratch + layout.turns);
     problem.sums = {{scratch + layout.query_sums, scratch + layout.key_sums},
@@ -226,10 +187,6 @@ const char *hopper_one_pass(Problem &problem, const Launch &launch) {
     Operands &keys = problem.sides[KEYS];
     keys.section_heads = keys.heads;
     keys.run_tiles = keys.scored.rows / problem.segments.rows > 4096 ? 4 : 1;
-    if (const char *value = getenv("QLC_ATTN_RUN"))
-        keys.run_tiles = atoi(value);
-    if (const char *value = getenv("QLC_ATTN_SECTION"))
-        keys.section_heads = atoi(value);
     return with_tile_format<HOPPER_HEAD_SIZE>(problem, [&](auto element, auto width) {
         return launch_with_shared(launch, one_pass<decltype(element), width.value>, launch.processors,
                                   THREADS, sizeof(OnePass<width.value>), problem, maps);

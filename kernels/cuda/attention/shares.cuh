@@ -1,22 +1,19 @@
-// How a block's shares of dq reach their fp32 sums in memory, when backward takes one pass. Each reading
-// warpgroup has an adder warp, which waits for the tile's turn and has the copy engine add the share. The
-// first tile of keys stores instead, and the last fetches the sum, so that its warpgroup can write dq.
+// How a block's shares of dq reach their fp32 sums in memory, when backward takes one pass. The adder warps
+// take the steps in rotation. Each waits for the tile's turn at the sum, and has the copy engine add the
+// share. The first tile of keys stores instead, and the last fetches the sum, so that a reading warpgroup can
+// write dq.
 #ifndef QLC_KERNELS_CUDA_ATTENTION_SHARES_CUH
 #define QLC_KERNELS_CUDA_ATTENTION_SHARES_CUH
 
 #include "kernels/attention_scratch.h"
 #include "kernels/cuda/attention/pipeline.cuh"
 
-#ifndef V_SLOTS
-#define V_SLOTS 3
-#endif
-
 namespace attention::hopper {
 
 static_assert(QUERY_STEP_ROWS == ATTENTION_SUM_ROWS && QUERY_STEP_ROWS == GROUP_ROWS);
 
 constexpr int GROUP_WARPS = GROUP_THREADS / WARP;
-constexpr int SHARES = 4 - V_SLOTS;
+constexpr int ADDERS = GROUP_WARPS - 1; // a share can take more than two steps to arrive
 
 using Slopes = SharedTile<TILE_ROWS, QUERY_STEP_ROWS>; // the scores' gradient, with a row for each key
 
@@ -26,52 +23,47 @@ struct alignas(16) Completed {
     int fetched; // whether other tiles came before, whose sum then lies in the share's place
 };
 
-// Between the warpgroup that makes a step's share and the other warps. Each has one phase for each such step.
+// The one place for a share passes from an adder to a warpgroup and back, and then to the next adder.
 struct Handover {
-    Barrier slopes_written, slopes_read;
-    Barrier share_vacated, share_granted, share_written;
+    Barrier vacated, granted, used;
     Completed completed;
 };
 
-template <int WIDTH> struct Tiles {
-    char slope_bytes[READING_GROUPS][Slopes::BYTES];
-    float4 share[SHARES][WIDTH / 8][GROUP_THREADS]; // as the fragments lie in registers, and so in memory too
+template <int WIDTH> struct ShareTiles {
+    char slope_bytes[READING_GROUPS][Slopes::BYTES]; // by the warpgroup that makes the step's share
+    float4 share[WIDTH / 8][GROUP_THREADS]; // as the fragments lie in registers, and so in memory too
 };
 
-template <int WIDTH> struct OnePass : Tiles<WIDTH>, Pipeline<WIDTH, 2, V_SLOTS> {
-    static constexpr int SHARE_BYTES = sizeof(Tiles<WIDTH>::share[0]);
-
+template <int WIDTH> struct OnePass : ShareTiles<WIDTH>, Pipeline<WIDTH, 2, 3> {
     static constexpr bool DIVIDED = true;
 
-    Handover handovers[READING_GROUPS];
-    int finished;
+    Barrier slopes_written[READING_GROUPS], slopes_read[READING_GROUPS];
+    Handover handovers[ADDERS];
 
     __device__ Slopes slopes(int maker) const {
         return {shared_address(this->slope_bytes[maker])};
     }
 
-    __device__ void initialize_handovers() {
-        if (threadIdx.x < READING_GROUPS) {
-            Handover &handover = handovers[threadIdx.x];
-            handover.slopes_written.initialize(READING_GROUPS * GROUP_WARPS);
-            handover.slopes_read.initialize(GROUP_WARPS);
-            handover.share_vacated.initialize(1);
-            handover.share_granted.initialize(1);
-            handover.share_written.initialize(GROUP_WARPS);
-            finished = 0;
+    __device__ void initialize_barriers() {
+        if (threadIdx.x == 0) {
+            for (int maker = 0; maker < READING_GROUPS; maker++) {
+                slopes_written[maker].initialize(READING_GROUPS * GROUP_WARPS);
+                slopes_read[maker].initialize(GROUP_WARPS);
+            }
+            for (Handover &handover : handovers) {
+                handover.vacated.initialize(1);
+                handover.granted.initialize(1);
+                handover.used.initialize(GROUP_WARPS);
+            }
             publish_to_engines();
         }
         __syncthreads();
     }
 };
 
-// A block numbers its steps across all its jobs.
-__device__ inline int maker_of(unsigned step) {
-    return step % READING_GROUPS;
-}
-
-__device__ inline int parity_of(unsigned step) {
-    return step / READING_GROUPS % 2;
+// Of a barrier that has a phase for one step in EVERY. A block numbers its steps across all its jobs.
+template <int EVERY> __device__ int parity_of(unsigned step) {
+    return step / EVERY % 2;
 }
 
 // How many tiles of keys come before this one, for the queries that it meets.
@@ -88,6 +80,7 @@ __device__ inline void wait_until(const int *counter, int turn) {
         asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
 }
 
+// The wait for the copy engine is not enough: without the release, other blocks have read stale sums.
 __device__ inline void announce(int *counter, int turn) {
     asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
 }
@@ -111,15 +104,15 @@ template <int WIDTH> __device__ void add_from(const float4 *place, int stride, F
 }
 
 template <int WIDTH> class Adder {
-    static constexpr int BYTES = OnePass<WIDTH>::SHARE_BYTES;
+    static constexpr int BYTES = sizeof(ShareTiles<WIDTH>::share);
 
   public:
-    __device__ Adder(const Problem &problem, OnePass<WIDTH> &memory, int maker)
-        : problem(problem), memory(memory), maker(maker) {}
+    __device__ Adder(const Problem &problem, OnePass<WIDTH> &memory, int number)
+        : problem(problem), memory(memory), number(number) {}
 
     __device__ void follow_jobs() {
         for (int parity = 0;; parity ^= 1) {
-            memory.job_ring.filled[0].wait(parity);
+            memory.job_ring.filled[0].wait_or_trap(parity);
             Job job = memory.jobs[0];
             memory.job_ring.released[0].arrive();
             if (job.steps < 0)
@@ -128,7 +121,7 @@ template <int WIDTH> class Adder {
             Walk<KEYS> walk(problem, job, QUERY_STEP_ROWS);
             for (int i = 0; i < job.steps; i++, steps++) {
                 Step step = walk.next();
-                if (maker_of(steps) == maker)
+                if (steps % ADDERS == number)
                     add_share(step, turn,
                               step.segment == job.tile.segment && step.mask.hides_all(TILE_ROWS, TILE_ROWS));
             }
@@ -137,32 +130,30 @@ template <int WIDTH> class Adder {
 
   private:
     __device__ void add_share(const Step &step, int turn, bool last) {
-        Handover &handover = memory.handovers[maker];
+        Handover &handover = memory.handovers[number];
         int sum = (step.start / QUERY_STEP_ROWS + step.segment) * problem.sides[QUERIES].heads + step.head;
         bool fetched = last && turn > 0;
         if (fetched)
             wait_for_turn(sum, turn);
-        // The warpgroups have one place for their shares, and the first finds it vacant.
-        if (SHARES == 1)
-            handover.share_vacated.wait(parity_of(steps) ^ (maker == 0));
+        handover.vacated.wait_or_trap(parity_of<ADDERS>(steps) ^
+                                      (number == 0)); // the first step finds it vacant
         if (elected())
             handover.completed = {step.start, last ? step.mask.columns : 0, step.head, fetched};
-        handover.share_granted.announce(fetched ? BYTES : 0);
+        handover.granted.announce(fetched ? BYTES : 0);
         if (fetched)
-            start_fetching(sum, handover.share_granted);
+            start_fetching(sum, handover.granted);
         if (!last && turn > 0)
             wait_for_turn(sum, turn);
-        handover.share_written.wait(parity_of(steps));
+        handover.used.wait_or_trap(parity_of<ADDERS>(steps));
         if (!last)
             send(sum, turn > 0);
-        if (SHARES == 1)
-            memory.handovers[maker ^ 1].share_vacated.arrive_as_warp();
+        memory.handovers[(number + 1) % ADDERS].vacated.arrive_as_warp();
         if (!last)
             end_turn(sum, turn);
     }
 
     __device__ uint32_t share() const {
-        return shared_address(memory.share[maker % SHARES]);
+        return shared_address(memory.share);
     }
 
     __device__ char *sum_at(int sum) const {
@@ -212,7 +203,7 @@ template <int WIDTH> class Adder {
 
     const Problem &problem;
     OnePass<WIDTH> &memory;
-    const int maker;
+    const int number;
     unsigned steps = 0;
 };
 
