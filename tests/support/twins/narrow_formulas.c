@@ -61,6 +61,15 @@ void formula_gated_narrow(const gated_narrow_values *v) {
     encode_blocks(v->out, v->scales);
 }
 
+// Both results are rounded first.
+static void multiply_gradients(Matrix out, Matrix dnext, Matrix da, narrow_backward_values before) {
+    round_all(before.dy);
+    round_all(out);
+    formula_apply(OP_matmul, &(Values){.matmul = {dnext, out, da, da, .transpose_a = 1, .alpha = 1}});
+    if (before.b.columns)
+        formula_narrow_backward(&before);
+}
+
 void formula_gated_narrow_backward(const gated_narrow_backward_values *v) {
     Matrix gate = half_of(v->x, 0), up = half_of(v->x, 1), dgate = half_of(v->dx, 0), dup = half_of(v->dx, 1);
     Matrix spare = half_of(v->dx, 0), out = v->out.columns ? v->out : spare;
@@ -70,13 +79,9 @@ void formula_gated_narrow_backward(const gated_narrow_backward_values *v) {
         AT(v->dx, i / gate.columns, i % gate.columns) = dgate.values[i];
         AT(v->dx, i / gate.columns, gate.columns + i % gate.columns) = dup.values[i];
     }
-    round_all(v->dx);
-    round_all(out);
-    formula_apply(OP_matmul,
-                  &(Values){.matmul = {v->dnext, out, v->da, v->da, .transpose_a = 1, .alpha = 1}});
-    if (v->b.columns)
-        formula_narrow_backward(&(narrow_backward_values){v->dx, v->b, v->narrow, v->dnarrow, v->db,
-                                                          .ends = v->ends, .alpha = v->alpha});
+    multiply_gradients(out, v->dnext, v->da,
+                       (narrow_backward_values){v->dx, v->b, v->narrow, v->dnarrow, v->db, .ends = v->ends,
+                                                .alpha = v->alpha});
     encode_blocks(v->dx, v->scales);
     free(gate.values), free(up.values), free(dgate.values), free(dup.values), free(spare.values);
 }
@@ -94,12 +99,8 @@ void formula_rmsnorm_narrow_backward(const rmsnorm_narrow_backward_values *v) {
     formula_apply(OP_rmsnorm_backward,
                   &(Values){.rmsnorm_backward = {v->x, v->weight, v->dy, v->addend, v->dx, out, .eps = v->eps,
                                                  .plus_one = v->plus_one}});
-    round_all(v->dx);
-    round_all(out);
-    formula_apply(OP_matmul,
-                  &(Values){.matmul = {v->dnext, out, v->da, v->da, .transpose_a = 1, .alpha = 1}});
-    if (v->b.columns)
-        formula_narrow_backward(&(narrow_backward_values){v->dx, v->b, v->narrow, v->dnarrow, v->db,
-                                                          .ends = v->ends, .alpha = v->alpha});
+    multiply_gradients(out, v->dnext, v->da,
+                       (narrow_backward_values){v->dx, v->b, v->narrow, v->dnarrow, v->db, .ends = v->ends,
+                                                .alpha = v->alpha});
     free(out.values);
 }
