@@ -72,7 +72,7 @@ typedef struct {
 enum {
     SEGMENT_COLUMNS = 5,
     MAX_OPERANDS = 21,
-    MAX_ATTRIBUTES = 7,
+    MAX_ATTRIBUTES = 8,
     MAX_DROPOUT_SITES = 3,
     MAX_HEAD_SIZE = 512,  // and a multiple of 8
     MAX_STATE_SIZE = 128, // of the delta rule's keys and values; likewise

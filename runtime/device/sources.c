@@ -51,7 +51,14 @@ const StoredTensor *sources_find(const Sources *sources, const load_fields *load
         shape = (View){.rows = shape.columns, .columns = shape.rows};
     Tensor wanted = {.rows = shape.rows, .columns = shape.columns, .dtype = dtype};
     const TensorStore *store = store_of(sources, load->source, load->name, error);
-    return store ? store_find(store, load->name, wanted, error) : NULL;
+    const StoredTensor *found = store ? store_find(store, load->name, wanted, error) : NULL;
+    if (!found || !load->height || found->height == load->height)
+        return found;
+    error_set(
+        error,
+        "%s: tensor %s has matrices of %jd rows, but the plan needs %jd; are its axes in another order?",
+        found->path, found->name, (intmax_t)found->height, (intmax_t)load->height);
+    return NULL;
 }
 
 const StoredTensor *sources_find_piece(const Sources *sources, const load_fields *load, int64_t piece,

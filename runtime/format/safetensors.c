@@ -46,6 +46,7 @@ static bool parse_entry(json_object *entry, int64_t data_bytes, StoredTensor *te
         tensor->columns = integer_at(shape, i);
         valid = tensor->columns >= 0 && !__builtin_mul_overflow(elements, tensor->columns, &elements);
     }
+    tensor->height = valid && json_object_array_length(shape) > 2 ? integer_at(shape, 1) : tensor->rows;
     const char *type = json_text(entry, "dtype", "");
     tensor->other_fp8 = strncmp(type, "F8_", 3) == 0 && strcmp(type, "F8_E4M3") != 0;
     tensor->dtype = 0;

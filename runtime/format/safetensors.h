@@ -20,6 +20,7 @@ typedef struct {
     int descriptor;
     Dtype dtype; // DTYPE_COUNT for a type that we do not read
     int64_t rows, columns, offset_bytes, bytes;
+    int64_t height;       // the rows of a matrix, or of each in a stack: the second of three or more axes
     bool other_fp8;       // a kind that is not E4M3, for which its bytes must not be taken
     bool vector;          // it has one dimension
     bool read_transposed; // stored_read numbers its elements down the columns

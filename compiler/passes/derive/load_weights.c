@@ -79,11 +79,13 @@ static void load_pieces(Graph *graph, const Parameter *weight, const char *suffi
         load.name = program_text(&graph->program, "%s%s%s%s", load.name, i ? PIECE_SEPARATOR : "",
                                  pieces->names[i], suffix);
     int64_t elements = out.rows * out.columns / MAX(weight->experts, 1); // of each expert
+    bool is_bytes = graph_buffer(graph, out)->dtype == DTYPE_U8;
+    load.height = (is_bytes ? weight->exact.rows : out.rows) / MAX(weight->experts, 1) / pieces->count;
     if (load_has_pieces(load.name)) {
         load.columns = out.rows == 1 ? elements / pieces->count : out.columns;
         load.rows = elements / pieces->count / load.columns;
     } else if (weight->stored_experts) {
-        load.columns = graph_buffer(graph, out)->dtype == DTYPE_U8 ? elements : out.columns;
+        load.columns = is_bytes ? elements : out.columns;
         load.rows = weight->stored_experts * elements / load.columns;
     }
     load.first = weight->first_expert * elements;
@@ -154,7 +156,10 @@ static void make_random_mxfp4(Graph *graph, const Parameter *weight, const Stora
 }
 
 static void load_part(Graph *graph, const Parameter *weight, const char *suffix, View part) {
-    EMIT(graph, load, .out = part, .source = weight->checkpoint.source,
+    QuantFormat format = weight->quantization.format;
+    bool is_matrix = (format == FORMAT_INT8 || format == FORMAT_FP8) && strcmp(suffix, "weight") == 0;
+    EMIT(graph, load, .out = part, .height = is_matrix ? weight->exact.rows : 0,
+         .source = weight->checkpoint.source,
          .name = program_text(&graph->program, "%s.%s", in_files(weight, weight->module), suffix));
 }
 
