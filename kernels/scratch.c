@@ -32,6 +32,7 @@ static ScratchNeed swept(Tensor wide, int64_t slab_row_bytes) {
 ScratchNeed op_scratch(Op op, const Arguments *args) {
     switch (op) {
     case OP_matmul:
+    case OP_matmul_gated:
     case OP_matmul_fp8:
     case OP_narrow_backward:
     case OP_rope_narrow_backward:

@@ -114,6 +114,7 @@ static const Stage LOWERING[] = {
 };
 
 static const Stage PLACING[] = {
+    PASS(end_with_gates, 0),
     PASS(decode_ahead, 0),
     PASS(compact, 0),
     PASS(place, 0),

@@ -145,7 +145,7 @@ PassFunction differentiate, add_update, scale_loss, fold_head;
 // fuse/ and expand/
 PassFunction fuse_gates, join_linears, fuse_addends, share_weights, fuse_ropes, restore_inputs, keep_inputs,
     narrow_saved;
-PassFunction skip_rows, fuse_narrow, fuse_encoding, fuse_rotation;
+PassFunction skip_rows, fuse_narrow, fuse_encoding, end_with_gates, fuse_rotation;
 PassFunction expand_decoding, expand, unpack_weights, hoist_constants;
 // sampling/
 PassFunction widen_stream, match_weights, add_sampling, add_caches, size_sampling;

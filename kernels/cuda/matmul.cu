@@ -13,7 +13,7 @@
 #include "kernels/cuda/dense/dense.cuh"
 #include "kernels/cuda/grid.cuh"
 #include "kernels/fp8.h"
-#include "kernels/narrow.h"
+#include "kernels/matmul_gated.h"
 
 namespace {
 
@@ -287,6 +287,16 @@ const char *cuda_matmul(const matmul_args &op, const Launch &launch) {
     if (!done)
         TRY(try_library(op, {}, launch, done));
     return done ? nullptr : matmul_plain(op, launch);
+}
+
+const char *cuda_matmul_gated(const matmul_gated_args &op, const Launch &launch) {
+    bool done = false;
+    gated_narrow_args gate = gate_after(&op);
+    TRY(dense::try_gated(bare_matmul_of(&op), gate, launch, done));
+    if (done)
+        return nullptr;
+    TRY(cuda_matmul(bare_matmul_of(&op), launch));
+    return op.next.columns ? cuda_gated_narrow(gate, launch) : cuda_gated(bare_gate_of(&gate), launch);
 }
 
 // Beyond this many multiplications, a refusal is kinder than the plain kernel's speed.

@@ -1,4 +1,5 @@
 // Checks of the matmuls and of dropout.
+#include "kernels/matmul_gated.h"
 #include "kernels/shapes/rules.h"
 
 const char *check_matmul(const matmul_args *args) {
@@ -13,6 +14,17 @@ const char *check_matmul(const matmul_args *args) {
             "out must have the matmul's shape");
     REQUIRE(absent_or_alike(args->addend, out), "addend must have out's shape and type");
     return NULL;
+}
+
+const char *check_matmul_gated(const matmul_gated_args *args) {
+    REQUIRE(is(args->x, args->a.dtype, args->out.rows, 2 * args->out.columns),
+            "x must be twice as wide as out, and of a's type");
+    REQUIRE(present(args->next) == present(args->narrow), "next and narrow come together");
+    matmul_args matmul = bare_matmul_of(args);
+    gated_narrow_args gate = gate_after(args);
+    gated_args bare = bare_gate_of(&gate);
+    const char *broken = check_matmul(&matmul);
+    return broken ? broken : present(args->next) ? check_gated_narrow(&gate) : check_gated(&bare);
 }
 
 const char *check_dropout(const dropout_args *args) {

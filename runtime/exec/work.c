@@ -37,6 +37,9 @@ Work op_work(Op op, const Arguments *args, double keys_per_query) {
     case OP_matmul:
         work.flops = 2 * elements(args->matmul.a) * args->matmul.out.columns;
         break;
+    case OP_matmul_gated:
+        work.flops = 2 * elements(args->matmul_gated.a) * args->matmul_gated.x.columns;
+        break;
     case OP_matmul_fp8:
         work.flops = 2 * elements(args->matmul_fp8.a) * args->matmul_fp8.out.columns;
         break;

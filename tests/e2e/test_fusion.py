@@ -7,9 +7,9 @@ from support.tiny_model import Project, assert_gradients_match, first_step, make
 PLAIN = "execution.fuse=false"
 
 
-def instructions(project, op):
+def instructions(project, *ops):
     lines = qlc("dump", "--full", project.folder / "plan.bin").stdout.splitlines()
-    return [line for line in lines if f" = {op} " in line]
+    return [line for line in lines if any(f" = {op} " in line for op in ops)]
 
 
 def assert_trains_plainly(project, *settings):
@@ -25,7 +25,7 @@ def test_gates_norms_and_rope_hold_their_narrow_matmuls(tmp_path, family):
     project = Project(tmp_path, family=family, num_hidden_layers=2)
     assert_trains_plainly(project)
     gradients = instructions(project, "gated_narrow_backward")
-    assert len(gradients) == len(instructions(project, "gated_narrow")) == 2
+    assert len(gradients) == len(instructions(project, "gated_narrow", "matmul_gated")) == 2
     assert all(" b=" in line and " dnext=" in line for line in gradients)
     norms = instructions(project, "rmsnorm_narrow_backward")  # the first norm needs no gradient
     assert [(" b=" in line, " dnext=" in line) for line in norms] == [
@@ -41,7 +41,7 @@ def test_gates_norms_and_rope_hold_their_narrow_matmuls(tmp_path, family):
 def test_the_largest_matmuls_can_stage_half_of_their_weights_at_a_time(tmp_path):
     project = Project(tmp_path, family="qwen2", num_hidden_layers=2)
     project.compile()
-    whole = sum("layers.1." in line for line in instructions(project, "matmul"))
+    whole = sum("layers.1." in line for line in instructions(project, "matmul", "matmul_gated"))
     assert_trains_plainly(project, "execution.halve_weights=true")
     halved = sum("layers.1." in line for line in instructions(project, "matmul"))
     assert halved == whole + 2  # gate and up, in both directions
@@ -52,7 +52,7 @@ def test_the_last_layer_leaves_out_rows_that_predict_nothing(tmp_path, trained, 
     rows = [row | {"labels": row["input_ids"]} if trained == "all" else row for row in make_rows(8, 30)]
     project = Project(tmp_path, rows, num_hidden_layers=2)
     assert_trains_plainly(project, "execution.recompute=all", "execution.mlp_rows=32")
-    gates = instructions(project, "gated_narrow")
+    gates = instructions(project, "gated_narrow", "matmul_gated")
     assert {"targets" in line for line in gates if "layers.1." in line} == {skips}
     assert {"targets" in line for line in gates if "layers.0." in line} == {False}
 
@@ -87,3 +87,17 @@ def test_matmuls_can_read_their_weights_as_they_are_stored(tmp_path, family, set
     assert_gradients_match(gradient, expected)
     assert instructions(project, "matmul_nf4")
     assert not instructions(project, "dequantize_nf4") + instructions(project, "dequantize_fp4")
+
+
+@pytest.mark.parametrize(("rank", "holds_narrow"), [(16, True), (32, False)])
+def test_a_matmul_ends_with_its_gate(tmp_path, rank, holds_narrow):
+    project = Project(tmp_path, adapter={"rank": rank}, num_hidden_layers=2)
+    assert_trains_plainly(project)
+    assert [" next=" in line for line in instructions(project, "matmul_gated")] == [holds_narrow] * 2
+
+
+def test_a_gate_stays_apart_where_it_would_raise_the_peak(tmp_path):
+    """With so few rows, the peak is where the last layer's widest weights are staged."""
+    project = Project(tmp_path, num_hidden_layers=2, hidden_size=256, intermediate_size=1024)
+    project.compile("quant=nf4", "execution.micro_batch_tokens=64", "execution.keep_dequantized=false")
+    assert ["layers.0." in line for line in instructions(project, "matmul_gated")] == [True]

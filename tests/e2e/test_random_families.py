@@ -149,4 +149,4 @@ def test_32_adapters_of_one_scale_take_8_matmuls_a_layer(tmp_path):
     project.compile(f"adapters={{ {stack} }}", "execution.recompute=none")
     listing = qlc("dump", "--full", tmp_path / "plan.bin").stdout
     first_layer = listing.split("\nblock forward")[1].split("  layer 0\n")[1].split("  layer 1\n")[0]
-    assert first_layer.count("matmul ") == 8
+    assert first_layer.count("matmul ") + first_layer.count("matmul_gated ") == 8

@@ -55,6 +55,7 @@ Cases cases_of(Op op) {
     cases_add_rows(&cases, op);
     cases_add_quantized(&cases, op);
     cases_add_matmuls(&cases, op);
+    cases_add_dense(&cases, op);
     cases_add_norms(&cases, op);
     cases_add_head(&cases, op);
     cases_add_optimizer(&cases, op);

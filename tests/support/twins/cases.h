@@ -44,6 +44,7 @@ void cases_add_elementwise(Cases *cases, Op op);
 void cases_add_rows(Cases *cases, Op op);
 void cases_add_quantized(Cases *cases, Op op);
 void cases_add_matmuls(Cases *cases, Op op);
+void cases_add_dense(Cases *cases, Op op);
 void cases_add_norms(Cases *cases, Op op);
 void cases_add_head(Cases *cases, Op op);
 void cases_add_optimizer(Cases *cases, Op op);

@@ -50,6 +50,18 @@ static Matrix zeros_shaped_like(Matrix model) {
     return model;
 }
 
+FORMULA(matmul_gated) {
+    Matrix gate = zeros_shaped_like(v->out), up = zeros_shaped_like(v->out);
+    formula_matmul(&(matmul_values){v->a, v->b, .out = v->x, .transpose_b = 1, .alpha = 1});
+    EACH_CELL (row, column, v->out) {
+        AT(gate, row, column) = rounded(v->x.dtype, AT(v->x, row, column));
+        AT(up, row, column) = rounded(v->x.dtype, AT(v->x, row, gate.columns + column));
+    }
+    formula_gated_narrow(
+        &(gated_narrow_values){gate, up, v->next, v->out, v->narrow, .function = v->function, v->alpha});
+    free(gate.values), free(up.values);
+}
+
 FORMULA(dropout_matmul) {
     Matrix dropped = zeros_shaped_like(v->x);
     for (int64_t site = 0, rank = v->w.rows / v->sites->count; site < v->sites->count; site++) {

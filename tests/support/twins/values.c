@@ -152,6 +152,7 @@ static Tolerance tolerance_of(Op op, const Values *values) {
     case OP_rmsnorm_narrow_backward: // both as rmsnorm and as the gates
         return (Tolerance){.noise = 1e-5, .steps = 2, .inner_steps = 1};
     case OP_rope_narrow_backward:
+    case OP_matmul_gated:
     case OP_gated_narrow:
     case OP_gated_narrow_backward: // a result may round the other way, which moves the sums that it is in
         return (Tolerance){.noise = 1e-5, .steps = 1, .inner_steps = 1, .moved_codes = 1e-3};
