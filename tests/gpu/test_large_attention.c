@@ -84,7 +84,7 @@ static void check_workload(Workload workload) {
     check_op(&rig, OP_attention_backward, (Arguments){.attention_backward = op});
     ScratchNeed need = op_scratch(OP_attention_backward, &(Arguments){.attention_backward = op});
     op.scratch.columns = op.scratch.stride = need.least_bytes;
-    if (need.least_bytes < need.useful_bytes) // a Hopper then takes two passes in place of one
+    if (need.least_bytes < need.useful_bytes) // which rules out one pass
         check_op(&rig, OP_attention_backward, (Arguments){.attention_backward = op});
     backend->close(rig.device);
 }
@@ -93,17 +93,18 @@ TEST(long_pairs) {
     check_workload((Workload){ROWS, 100, 1500, .head_size = 128, 16, 8, .dtype = DTYPE_BF16, .pairs = true});
 }
 
+// These three are long enough for a Hopper to take one pass.
 TEST(few_key_heads) {
-    check_workload((Workload){ROWS, 300, 1800, .head_size = 80, 8, 4, .dtype = DTYPE_F16, .pairs = true});
+    check_workload((Workload){ROWS, 1500, 2500, .head_size = 128, 18, 3, .dtype = DTYPE_BF16, .pairs = true});
 }
 
 TEST(pairs_with_fewer_queries_than_keys) {
-    check_workload((Workload){ROWS, 700, 1800, .head_size = 64, 15, 5, .dtype = DTYPE_BF16, .pairs = true,
+    check_workload((Workload){ROWS, 1800, 2100, .head_size = 64, 40, 5, .dtype = DTYPE_BF16, .pairs = true,
                               .keys_only = 400});
 }
 
 TEST(one_long_example) {
-    check_workload((Workload){ROWS, ROWS, ROWS, .head_size = 64, 5, 5, .dtype = DTYPE_F16});
+    check_workload((Workload){ROWS, ROWS, ROWS, .head_size = 80, 10, 5, .dtype = DTYPE_F16});
 }
 
 TEST(short_pairs_in_a_window) {

@@ -15,6 +15,14 @@ namespace {
 
 using namespace hopper;
 
+// Of a segment, for one head of keys. A job's ends cost more in one pass, so it must have many steps.
+constexpr int LEAST_MEAN_QUERIES = 8192;
+// Summed over the segments. Beyond it too few of the running jobs meet the same queries, and the sums miss
+// L2.
+constexpr int MOST_KEY_COLUMNS = 4096;
+// The tiles of a run start together, and so find each other's queries and sums in L2.
+constexpr int RUN_TILES = 4, LEAST_KEYS_FOR_RUNS = 4096;
+
 template <typename Element, int WIDTH> class Worker : ReadingEnd<OnePass<WIDTH>> {
     using End = ReadingEnd<OnePass<WIDTH>>;
     using End::group_row, End::job, End::memory, End::own, End::warp_row;
@@ -160,14 +168,15 @@ bool arrange_one_pass(Problem &problem, const AttentionScratch &layout, char *sc
     if (count(QUERIES, QUERY_STEP_ROWS) > layout.query_sum_count)
         return false;
     // With few jobs the longest decides the time.
-    int64_t jobs = problem.sides[KEYS].scored.rows / TILE_ROWS * problem.sides[KEYS].heads,
-            enough = 3 * launch.processors / 2;
-    int parts = jobs < enough ? 2 : 1;
-    if (problem.group % parts || READING_GROUPS * count(KEYS, TILE_ROWS) > layout.key_sum_count)
-        parts = 1;
-    // A job's ends cost more in one pass, so it must have many steps.
-    bool are_long = problem.sides[QUERIES].scored.rows * problem.group >= 8192 * problem.segments.rows;
-    if (!are_long || jobs * parts < enough)
+    const Operands &keys = problem.sides[KEYS];
+    int64_t jobs = keys.scored.rows / TILE_ROWS * keys.heads, enough = 3 * launch.processors / 2;
+    bool divides = jobs < enough && problem.group % 2 == 0 &&
+                   READING_GROUPS * count(KEYS, TILE_ROWS) <= layout.key_sum_count;
+    int parts = divides ? 2 : 1;
+    int64_t segments = problem.segments.rows;
+    if (jobs * parts < enough ||
+        problem.sides[QUERIES].scored.rows * problem.group < LEAST_MEAN_QUERIES * segments ||
+        keys.scored.columns * segments > MOST_KEY_COLUMNS)
         return false;
     int *turns = reinterpret_cast<int *>(scratch + layout.turns);
     problem.sums = {{scratch + layout.query_sums, scratch + layout.key_sums},
@@ -183,10 +192,9 @@ const char *hopper_one_pass(Problem &problem, const Launch &launch) {
     problem.sides[KEYS].heads *= problem.sums.parts;
     problem.group /= problem.sums.parts;
     prepare_backward(problem, {TILE_ROWS, KEY_STEP_ROWS}, {TILE_ROWS, QUERY_STEP_ROWS}, launch);
-    // The tiles of a run start together, and so find each other's queries and sums in L2.
     Operands &keys = problem.sides[KEYS];
     keys.section_heads = keys.heads;
-    keys.run_tiles = keys.scored.rows / problem.segments.rows > 4096 ? 4 : 1;
+    keys.run_tiles = keys.scored.rows / problem.segments.rows > LEAST_KEYS_FOR_RUNS ? RUN_TILES : 1;
     return with_tile_format<HOPPER_HEAD_SIZE>(problem, [&](auto element, auto width) {
         return launch_with_shared(launch, one_pass<decltype(element), width.value>, launch.processors,
                                   THREADS, sizeof(OnePass<width.value>), problem, maps);

@@ -3,6 +3,7 @@
 // A block owns a tile of rows on one side, queries or keys, for one head, and steps over the rows of the
 // other side that the tile meets. Forward and dq own queries; dk and dv own keys. Every output element is
 // thus summed by one thread in a fixed order, at the price of computing the scores twice in backward.
+// Only hopper_one_pass.cu avoids that.
 #ifndef QLC_KERNELS_CUDA_ATTENTION_PROBLEM_CUH
 #define QLC_KERNELS_CUDA_ATTENTION_PROBLEM_CUH
 

@@ -74,18 +74,6 @@ class Barrier {
                      : "memory");
     }
 
-    __device__ void wait_or_trap(int parity) {
-        for (int tries = 0, ended = 0; !ended; tries++) {
-            asm volatile(
-                "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                : "=r"(ended)
-                : "r"(address()), "r"(parity)
-                : "memory");
-            if (tries > 1 << 24)
-                __trap();
-        }
-    }
-
     __device__ uint32_t address() const {
         return shared_address(&state);
     }

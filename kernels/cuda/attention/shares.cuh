@@ -24,6 +24,7 @@ struct alignas(16) Completed {
 };
 
 // The one place for a share passes from an adder to a warpgroup and back, and then to the next adder.
+// So steps end in order, and no barrier gets two phases ahead of its waiter.
 struct Handover {
     Barrier vacated, granted, used;
     Completed completed;
@@ -112,7 +113,7 @@ template <int WIDTH> class Adder {
 
     __device__ void follow_jobs() {
         for (int parity = 0;; parity ^= 1) {
-            memory.job_ring.filled[0].wait_or_trap(parity);
+            memory.job_ring.filled[0].wait(parity);
             Job job = memory.jobs[0];
             memory.job_ring.released[0].arrive();
             if (job.steps < 0)
@@ -135,8 +136,8 @@ template <int WIDTH> class Adder {
         bool fetched = last && turn > 0;
         if (fetched)
             wait_for_turn(sum, turn);
-        handover.vacated.wait_or_trap(parity_of<ADDERS>(steps) ^
-                                      (number == 0)); // the first step finds it vacant
+        // The first step finds the place vacant.
+        handover.vacated.wait(parity_of<ADDERS>(steps) ^ (number == 0));
         if (elected())
             handover.completed = {step.start, last ? step.mask.columns : 0, step.head, fetched};
         handover.granted.announce(fetched ? BYTES : 0);
@@ -144,7 +145,7 @@ template <int WIDTH> class Adder {
             start_fetching(sum, handover.granted);
         if (!last && turn > 0)
             wait_for_turn(sum, turn);
-        handover.used.wait_or_trap(parity_of<ADDERS>(steps));
+        handover.used.wait(parity_of<ADDERS>(steps));
         if (!last)
             send(sum, turn > 0);
         memory.handovers[(number + 1) % ADDERS].vacated.arrive_as_warp();
