@@ -31,8 +31,7 @@ const char *launch_early(const Launch &launch, void (*kernel)(Parameters...), Ge
                          const Values &...values) {
     cudaLaunchAttribute attributes[2] = {};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    static const bool late = getenv("QLC_TRY_LATE");
-    attributes[0].val.programmaticStreamSerializationAllowed = !late;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {geometry.grid.x, 1, 1};
     cudaLaunchConfig_t config = {

@@ -1,6 +1,4 @@
 // Gives gates, norms and RoPE the narrow matmuls that read their results, which spares reading those again.
-#include <stdlib.h>
-
 #include "compiler/passes/passes.h"
 #include "kernels/narrow.h"
 
@@ -117,14 +115,6 @@ static void fuse_norm_gradient(const Pass *pass, Instruction *instruction) {
 }
 
 void fuse_narrow(Pass *pass) {
-    if (getenv("QLC_TRY_UNFUSED")) {
-        FOR_EACH (instruction, pass->graph->program.instructions)
-            if (instruction->op == OP_gated)
-                fuse_gate(pass, instruction);
-            else if (instruction->op == OP_gated_backward)
-                fuse_gate_gradient(pass, instruction);
-        return;
-    }
     FOR_EACH (instruction, pass->graph->program.instructions)
         if (instruction->op == OP_gated)
             fuse_gate(pass, instruction);
@@ -147,8 +137,7 @@ static Instruction *next_reader(const Pass *pass, const Instruction *writer, Vie
 void fuse_rotation(Pass *pass) {
     FOR_EACH (instruction, pass->graph->program.instructions) {
         rope_fields rope = instruction->rope;
-        if (instruction->op != OP_rope || !rope.inverse || !views_equal(rope.x, rope.out) ||
-            getenv("QLC_TRY_UNFUSED"))
+        if (instruction->op != OP_rope || !rope.inverse || !views_equal(rope.x, rope.out))
             continue;
         Instruction *reader = next_reader(pass, instruction, rope.out);
         if (!reader || !is_beside(instruction, reader, OP_narrow_backward))

@@ -64,7 +64,7 @@ static void emit_batch(Graph *graph, const PadBatch *batch) {
 void batch_pads(Pass *pass) {
     LIST(PadBatch) batches = {0};
     FOR_EACH (instruction, pass->graph->program.instructions) {
-        if (!can_move_up(pass, instruction) || getenv("QLC_TRY_SINGLE_PADS"))
+        if (!can_move_up(pass, instruction))
             continue;
         if (!batches.count || !has_room(&batches.items[batches.count - 1], instruction))
             LIST_PUSH(batches, (PadBatch){0});

@@ -119,16 +119,6 @@ const char *sweep_gate_gradient(const gated_narrow_backward_args &op, const Laun
         {op.out, {}},
         (int)half,
         Curve<typename Target::Element>(op.function)};
-    // Arithmetic bounds this one, so a width that leaves fewer processors idle pays. FP8's blocks rule it
-    // out.
-    if constexpr (!std::is_same_v<Target, Fp8Target>) {
-        using Narrower = SweepShape<14, 16, 448>;
-        if (busiest_share<Narrower>(half, launch) <
-                busiest_share<typename GateGradient<Target>::Shape>(half, launch) &&
-            !getenv("QLC_TRY_WIDE"))
-            return try_sweep<2, 3, GateGradient<Target>, Narrower>(gradient, matmuls, op.scratch, launch,
-                                                                   done);
-    }
     return try_sweep<2, 3>(gradient, matmuls, op.scratch, launch, done);
 }
 

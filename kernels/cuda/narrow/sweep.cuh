@@ -343,11 +343,6 @@ inline bool can_sweep(const NarrowMatmuls &matmuls, const Launch &launch) {
     return can;
 }
 
-// The columns that a block takes, for each row of the matrix, when there is a block for each processor.
-template <class Shape> double busiest_share(int64_t columns, const Launch &launch) {
-    return Shape::WIDTH / (double)std::max<int64_t>(launch.processors / divide_up(columns, Shape::WIDTH), 1);
-}
-
 // Nothing is launched, and `done` stays false, if it does not suit the operands, the card or the scratch.
 // Rows whose sums would not fit the scratch together take several launches.
 template <int ROW_SLICES, int COLUMN_SLICES, class Source, class Shape = typename Source::Shape>

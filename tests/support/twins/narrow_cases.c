@@ -20,11 +20,10 @@ static const Shape MATMULS[] = {{0, 8, 1, {16}, false},
                                 {2100, 16, 1, {4104}, true}};
 
 // The first end is the gate's width.
-static const Shape GATES[] = {{0, 8, 2, {8, 16}, false},        {3, 3, 2, {7, 14}, false},
-                              {37, 16, 2, {40, 80}, false},     {150, 8, 2, {24, 48}, false},
-                              {5, 8, 2, {256, 512}, false},     {333, 16, 2, {1280, 2560}, true},
-                              {300, 16, 2, {1096, 2192}, true}, {700, 8, 2, {6152, 12304}, true},
-                              {70, 24, 2, {264, 528}, true},    {40, 16, 2, {1000, 2000}, true}};
+static const Shape GATES[] = {
+    {0, 8, 2, {8, 16}, false},        {3, 3, 2, {7, 14}, false},        {37, 16, 2, {40, 80}, false},
+    {150, 8, 2, {24, 48}, false},     {5, 8, 2, {256, 512}, false},     {333, 16, 2, {1280, 2560}, true},
+    {300, 16, 2, {1096, 2192}, true}, {700, 8, 2, {6152, 12304}, true}, {70, 24, 2, {264, 528}, true}};
 
 // The last part is the values', of two heads or four.
 static const Shape ROPES[] = {{0, 8, 2, {32, 64}, false},
