@@ -7,8 +7,6 @@
 
 namespace dense {
 
-inline int enabled = getenv("QLC_DENSE") ? atoi(getenv("QLC_DENSE")) : 3;
-
 const char *try_matmul(const matmul_args &op, const Launch &launch, bool &done);
 
 // The matmul has transpose_b and no addend, and its out is `gate` and then `up`. The gate's `a` may be

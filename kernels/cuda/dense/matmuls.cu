@@ -95,7 +95,7 @@ struct Gate {
 
 namespace {
 
-// A shorter matmul has too few steps to hide its ending behind.
+// A shorter matmul has few steps to hide its ending behind.
 constexpr int LEAST_INNER = 1024, LONGEST_STRIP = 8;
 
 // cuBLASLt has tiles of many sizes, and so wins where these would leave more of the card idle.
@@ -107,15 +107,15 @@ bool mappable(const Tensor &t) {
 }
 
 bool suits(const matmul_args &op, const Launch &launch) {
-    return !op.transpose_a && op.alpha == 1 && op.a.columns >= (enabled & 4 ? 65 : LEAST_INNER) &&
-           mappable(op.a) && mappable(op.b) && mappable(op.out) && !portable_kernels_forced() &&
+    return !op.transpose_a && op.alpha == 1 && op.a.columns >= LEAST_INNER && mappable(op.a) &&
+           mappable(op.b) && mappable(op.out) && !portable_kernels_forced() &&
            attention::hopper_available(launch);
 }
 
 // Of the processors' time, the share that goes to rows and columns that exist.
 double useful_share(const Tensor &out, const Schedule &schedule, const Launch &launch) {
     double tiles = (double)rounds_of(schedule, launch) * schedule.strip * (launch.processors / PAIR);
-    return enabled & 4 ? 1 : (double)out.rows * (double)out.columns / (tiles * TILE * TILE);
+    return (double)out.rows * (double)out.columns / (tiles * TILE * TILE);
 }
 
 // Longer strips leave fewer sums, of which scratch holds those of `most_strips`.
@@ -144,7 +144,7 @@ const char *launch_plain(const matmul_args &op, const Schedule &schedule, const 
 
 const char *try_matmul(const matmul_args &op, const Launch &launch, bool &done) {
     bool adds = op.addend.columns > 0;
-    if (!(enabled & 1) || !suits(op, launch) || (adds && !mappable(op.addend)))
+    if (!suits(op, launch) || (adds && !mappable(op.addend)))
         return nullptr;
     Schedule schedule = schedule_of(op.out.rows, divide_up(op.out.columns, TILE), 1);
     if (useful_share(op.out, schedule, launch) < LEAST_PLAIN_SHARE)
@@ -156,7 +156,7 @@ const char *try_matmul(const matmul_args &op, const Launch &launch, bool &done) 
 const char *try_gated(const matmul_args &op, const gated_narrow_args &gate, const Launch &launch,
                       bool &done) {
     bool projects = gate.a.columns > 0;
-    if (!(enabled & 2) || !suits(op, launch) || !mappable(gate.out) ||
+    if (!suits(op, launch) || !mappable(gate.out) ||
         (projects && (!mappable(gate.a) || gate.a.rows > SLICE_RANKS)))
         return nullptr;
     int squares_down = (int)divide_up(op.a.rows, TILE) * TILE / FRAGMENT_ROWS;
