@@ -35,6 +35,7 @@ def test_the_result_and_the_peak_stay(tmp_path, name):
 
 def test_a_gpu_dequantizes_nearly_all_weights_ahead_unless_pinned_or_streaming(tmp_path):
     def share_ahead(*flags):
+        flags += ("--set", "execution.fuse_dequantizing=false")
         qlc("compile", ROOT / "recipes/bench/tight.lua", "-o", tmp_path / "plan.bin", *flags)
         lines = qlc("dump", "--full", tmp_path / "plan.bin").stdout.splitlines()
         dequantizes = [line for line in lines if "dequantize" in line]
