@@ -4,6 +4,7 @@
 #include <lualib.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
 #include "compiler/host/embedded.h"
 #include "compiler/host/pool.h"
@@ -31,9 +32,22 @@ static const luaL_Reg NATIVE_MODULES[] = {
     {NULL, NULL},
 };
 
+// Drafts have random names. Lua's own seed is the second and an address, which two processes can share.
+static void seed_random(lua_State *lua) {
+    lua_Integer seed;
+    if (getrandom(&seed, sizeof seed, 0) != sizeof seed)
+        return;
+    lua_getglobal(lua, "math");
+    lua_getfield(lua, -1, "randomseed");
+    lua_pushinteger(lua, seed);
+    lua_call(lua, 1, 0);
+    lua_pop(lua, 1);
+}
+
 lua_State *host_open(void) {
     lua_State *lua = lua_newstate(pool_reallocate, NULL);
     luaL_openlibs(lua);
+    seed_random(lua);
     luaL_getsubtable(lua, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
     luaL_setfuncs(lua, NATIVE_MODULES, 0);
     lua_getglobal(lua, "package");
