@@ -8,7 +8,7 @@
 
 #include "kernels/ops.h"
 
-enum { BACKEND_VERSION = 3 };
+enum { BACKEND_VERSION = 4 };
 
 typedef enum {
     STREAM_COMPUTE,
@@ -56,6 +56,9 @@ typedef struct {
     const char *(*finish)(Device *device); // waits for every stream
     // For another library's work: gives a cudaStream_t or, once the stream has caught up, NULL.
     const char *(*lend_stream)(Device *device, Stream stream, void **handle);
+    // Makes ready what `launch` would need for such arguments, and runs nothing. NULL where nothing is loaded
+    // late.
+    void (*preload)(Device *device, Op op, const Arguments *args);
 } Backend;
 
 #ifndef __cplusplus

@@ -186,7 +186,8 @@ function memory_levels.build(job, shape, prices, footing)
   host_bytes = host_bytes - ((moments_pinned or moments_movable) and prices.optimizer_bytes or 0)
   local terms = {
     -- Spare memory gains more as places for sampling, which also reads the weights as they are stored.
-    may_keep_weights = uses_host and pins.keep_dequantized == nil and places.least_passes(job) == 0,
+    may_keep_weights = uses_host and pins.keep_dequantized == nil and not pins.fuse_dequantizing
+      and places.least_passes(job) == 0,
     pins = pins, uses_host = uses_host, link_bytes_per_s = device.link_bytes_per_s,
     host_bytes = (host_bytes - ((pinned or movable) and prices.input.weight_bytes or 0)) / #prices.layers,
     capacity_tokens = shape.capacity.tokens, fill = shape.load.tokens / shape.capacity.tokens,

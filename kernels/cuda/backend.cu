@@ -153,6 +153,19 @@ static const char *launch_op(Device *device, Stream stream, Op op, const Argumen
     }
 }
 
+// A launch that is captured loads its kernels as any other does. One that fails will say so if a step makes
+// it.
+static void preload(Device *device, Op op, const Arguments *args) {
+    cudaStream_t stream = device->streams[STREAM_COMPUTE];
+    cudaGraph_t graph = nullptr;
+    if (cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) == cudaSuccess) {
+        launch_op(device, STREAM_COMPUTE, op, args);
+        if (cudaStreamEndCapture(stream, &graph) == cudaSuccess)
+            cudaGraphDestroy(graph);
+    }
+    cudaGetLastError();
+}
+
 static const char *transfer(Device *device, Stream stream, void *to, const void *from, int64_t bytes) {
     CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, device->streams[stream]));
     return nullptr;
@@ -206,5 +219,5 @@ static const char *lend_stream(Device *device, Stream stream, void **handle) {
 
 extern "C" __attribute__((visibility("default"))) const Backend qlc_backend = {
     BACKEND_VERSION, describe, open_device, close_device, allocate, measure, launch_op,   transfer,
-    event_create,    record,   stream_wait, host_wait,    elapsed,  finish,  lend_stream,
+    event_create,    record,   stream_wait, host_wait,    elapsed,  finish,  lend_stream, preload,
 };

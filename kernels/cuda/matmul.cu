@@ -46,7 +46,7 @@ struct Descriptors {
 };
 
 // A step has a few dozen problems for each row count. A new one pushes out the oldest of its set.
-constexpr int CHOICE_SETS = 1024, CHOICE_WAYS = 2;
+constexpr int CHOICE_SETS = 1024, CHOICE_WAYS = 8;
 
 } // namespace
 

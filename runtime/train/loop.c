@@ -4,8 +4,12 @@
 
 #include "runtime/base/clock.h"
 #include "runtime/base/signals.h"
+#include "runtime/exec/preload.h"
 #include "runtime/train/log.h"
 #include "runtime/train/overflow.h"
+
+// A shorter run would meet few of the sizes.
+enum { PRELOADING_STEPS = 16 };
 
 // In rising order: the most that any rank wants is what all do.
 typedef enum { WISH_GO_ON, WISH_SAVE, WISH_STOP } Wish;
@@ -114,6 +118,8 @@ static ExitStatus leave(Engine *engine, Output *output, int64_t whole_step, int6
 }
 
 static ExitStatus run_steps(Engine *engine, Output *output, Log *log, int64_t stop_after, Error *error) {
+    if (MIN(engine->job->settings.steps, stop_after) - output->step >= PRELOADING_STEPS)
+        preload_kernels(&engine->interpreter);
     double saved_at_s = clock_seconds();
     int64_t saved_step = output->step;
     if (output->step == 0 && !evaluate_if_due(engine, output, log, 0, error))

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.programs import HAS_GPU
 from support.ranks import QLRUN, Job, run_job
-from support.tiny_model import Project, Result
+from support.tiny_model import Project, Result, make_rows
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and qlc-cuda.so")
 
@@ -27,3 +27,15 @@ def test_another_programs_memory_is_not_ours(tmp_path):
     assert "finished" in message
     step = Result(tmp_path / "out/plan").steps[-1]
     assert 100 << 20 < step["device_bytes"] <= step["planned_bytes"]
+
+
+def test_a_long_run_of_uneven_steps_loads_its_kernels_first(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 2}
+    project = Project(tmp_path, make_rows(40, shortest=20, longest=450), **sizes)
+    settings = ("hardware=local", "precision=bf16", "train.steps=20")
+    whole = project.train(*settings, name="whole")
+    project.compile(*settings)
+    project.run("--stop-after", 10, status=75)  # neither half is long enough to preload
+    project.run()
+    assert Result(tmp_path / "out/plan").adapter_file.read_bytes() == whole.adapter_file.read_bytes()
+    assert len({step["device_bytes"] for step in whole.steps}) == 1
