@@ -14,8 +14,9 @@ enum {
 enum {
     ATTENTION_SUM_ROWS = 64, // of dq, or of both dk and dv
     ATTENTION_SUM_ALIGNMENT = 256,
-    ATTENTION_LEAST_MEAN_ROWS = 512, // shorter segments are faster in two passes
-    ATTENTION_MOST_KEY_SUMS = 640,   // with more keys there are jobs enough without dividing any
+    ATTENTION_LEAST_MEAN_ROWS = 512,   // shorter segments are faster in two passes
+    ATTENTION_MOST_KEY_SUMS = 640,     // with more keys there are jobs enough without dividing any
+    ATTENTION_MOST_KEY_COLUMNS = 4096, // of all segments together; beyond it the sums miss L2
 };
 
 // Byte offsets. The list of query tiles comes first, and is all that the forward op takes. What lies past

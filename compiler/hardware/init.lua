@@ -30,7 +30,7 @@ local NCCL_PEER_BYTES = 120 * MIB
 ---@field given? table where it departs from our catalogue, which `qlrun --probe` keeps
 ---@field precision "bf16"|"fp16"|"fp32"|"fp8"
 ---@field least_capability? integer
----@field reads_codes? true whether it has a fast kernel for matmul_nf4
+---@field hopper_kernels? true whether it runs those that only Hopper has
 ---@field card_bytes? integer what the GPU has, whatever the cap
 ---@field capacity_bytes? integer absent when there is no limit
 ---@field host_capacity_bytes? integer
@@ -108,7 +108,7 @@ local function gpu_device(recipe, entry, settings)
     attention_flops_per_s = flops * ATTENTION_SHARES[attention],
     bytes_per_s = entry.gb_per_s * 1e9 * BANDWIDTH_SHARE,
     link_bytes_per_s = entry.link_gb_per_s * 1e9 * (per_node > 2 and SHARED_LINK_SHARE or 1),
-    reads_codes = attention == "hopper" or nil,
+    hopper_kernels = attention == "hopper" or nil,
     launch_s = 2.6e-6,
     open_s = 0.6,
     pin_bytes_per_s = 10e9,

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "kernels/attention_scratch.h"
 #include "kernels/recurrent/delta_rule.h"
 
 // A matmul's fixed cost, and attention's, in launches of a plain kernel.
@@ -13,13 +14,14 @@ static const double MASK_BYTES = 1.3;              // drawing one element's mask
 static const double WASTED_KEYS = 250;             // a query, in the tiles on the diagonal
 static const double SOFTMAX_COLUMNS = 55;          // a score's softmax takes as long as this much more head
 static const double FP8_SPEEDUP = 1.8;             // of a matmul with a scale a row, over bf16
-static const double SWEEP_LAUNCHES = 7; // to fill and drain a kernel with narrow matmuls, and add its sums
+static const double SWEEP_LAUNCHES = 5; // to fill and drain a kernel with narrow matmuls, and add its sums
+static const double ONE_PASS_GAIN = 0.17;
 static const double RATED_HEAD_SIZE = 128;
 static const double GROUPED_SHARE = 0.63;    // of a dense matmul's rate
 static const double IDLE_ROWS = 32;          // an expert's, in its tiles
 static const double DEQUANTIZING_ROWS = 130; // an expert's weights take as long as this many rows
 static const double GROUPED_COLUMNS = 64;    // a narrower result takes as long as this
-static const double FITTED_LENGTH = 2048; // the other constants hold the delta rule's wait for so many tokens
+static const double FITTED_LENGTH = 2048;    // the other constants are fitted at examples of so many tokens
 
 static double grouped_overhead(const grouped_matmul_args *op) {
     double rows = (double)MAX(op->out.rows, 1), experts = fmin((double)op->offsets.columns - 1, rows);
@@ -41,6 +43,15 @@ static double softmax_overhead(Op op, const Arguments *args) {
     double head_size =
         (double)(op == OP_attention ? args->attention.head_size : args->attention_backward.head_size);
     return (1 + SOFTMAX_COLUMNS / head_size) / (1 + SOFTMAX_COLUMNS / RATED_HEAD_SIZE);
+}
+
+// Backward in one pass gains with the segments' length. A plan whose chunks are shorter than an example has
+// no room for its sums.
+static double one_pass_share(const attention_backward_args *op, const Conditions *conditions) {
+    bool runs = conditions->speeds.hopper_kernels && attention_allows_one_pass(op) &&
+                op->segments.rows * op->k.columns <= ATTENTION_MOST_KEY_COLUMNS &&
+                (double)op->q.rows + 1 >= 2 * conditions->keys_per_query;
+    return runs ? 1 - ONE_PASS_GAIN * fmax(0, 1 - FITTED_LENGTH / 2 / conditions->keys_per_query) : 1;
 }
 
 // The delta rule takes an example's chunks one after another, however few its heads. In one profile of 32,768
@@ -67,6 +78,8 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
     } else if (work.kind == WORK_ATTENTION) {
         work.flops *= softmax_overhead(instruction->op, &args);
     }
+    if (instruction->op == OP_attention_backward)
+        work.flops *= one_pass_share(&args.attention_backward, conditions);
     if (instruction->op == OP_grouped_matmul)
         work.flops *= grouped_overhead(&args.grouped_matmul);
     if (instruction->op == OP_matmul_fp8)

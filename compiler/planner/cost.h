@@ -10,6 +10,7 @@
 typedef struct {
     double flops_per_s[WORK_KINDS];
     double bytes_per_s, launch_s;
+    bool hopper_kernels;
 } Speeds;
 
 typedef struct {

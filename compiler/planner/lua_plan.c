@@ -292,6 +292,8 @@ static Conditions read_conditions(lua_State *lua) {
                    .bytes_per_s = number_field(lua, 3, "bytes_per_s"),
                    .launch_s = number_field(lua, 3, "launch_s")},
     };
+    conditions.speeds.hopper_kernels = lua_getfield(lua, 3, "hopper_kernels") != LUA_TNIL;
+    lua_pop(lua, 1);
     graph_read_counts(lua, 2, conditions.counts);
     return conditions;
 }

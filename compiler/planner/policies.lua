@@ -4,7 +4,7 @@ local policies = {}
 -- A hidden transfer still takes this share of its own time from compute, through the memory that they share.
 local INTERFERENCE = 0.03
 -- Launches cross the same link as uploads, and a layer's take this much longer while it is always busy.
-local BUSY_LINK_S = 3e-4
+local BUSY_LINK_S = 2e-4
 -- Activations leave and return in pieces, each when the layer has reached it, so the link idles between them.
 local ACTIVATIONS_LINK_SHARE = 0.7
 -- An activation under this share of its layer's is always kept.

@@ -249,7 +249,7 @@ end
 ---@return CodeReading?
 local function code_reading(job, shape)
   local pins, load = job.recipe.settings.execution, shape.load
-  if pins.fuse_dequantizing or pins.fuse_dequantizing == nil and pins.fuse and job.device.reads_codes then
+  if pins.fuse_dequantizing or pins.fuse_dequantizing == nil and pins.fuse and job.device.hopper_kernels then
     local rows = math.ceil(load.tokens / math.ceil(load.tokens / shape.mlp_rows))
     return { rows = rows, idle_rows = load.idle_tokens, always = pins.fuse_dequantizing }
   end

@@ -1,5 +1,5 @@
-// matmul and matmul_fp8 through cuBLASLt, accumulating in fp32, with a plain kernel for what cuBLASLt cannot
-// express.
+// The matmuls that dense/ does not take, through cuBLASLt, accumulating in fp32, with a plain kernel for what
+// cuBLASLt cannot express.
 //
 // cuBLASLt is column-major, so it is asked for out^T = b^T a^T. The algorithm is the first that its heuristic
 // offers for a problem of about that size, which depends on nothing else; nothing is timed, so runs repeat.

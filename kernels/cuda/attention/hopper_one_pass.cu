@@ -17,9 +17,6 @@ using namespace hopper;
 
 // Of a segment, for one head of keys. A job's ends cost more in one pass, so it must have many steps.
 constexpr int LEAST_MEAN_QUERIES = 8192;
-// Summed over the segments. Beyond it too few of the running jobs meet the same queries, and the sums miss
-// L2.
-constexpr int MOST_KEY_COLUMNS = 4096;
 // The tiles of a run start together, and so find each other's queries and sums in L2.
 constexpr int RUN_TILES = 4, LEAST_KEYS_FOR_RUNS = 4096;
 
@@ -176,7 +173,7 @@ bool arrange_one_pass(Problem &problem, const AttentionScratch &layout, char *sc
     int64_t segments = problem.segments.rows;
     if (jobs * parts < enough ||
         problem.sides[QUERIES].scored.rows * problem.group < LEAST_MEAN_QUERIES * segments ||
-        keys.scored.columns * segments > MOST_KEY_COLUMNS)
+        keys.scored.columns * segments > ATTENTION_MOST_KEY_COLUMNS)
         return false;
     int *turns = reinterpret_cast<int *>(scratch + layout.turns);
     problem.sums = {{scratch + layout.query_sums, scratch + layout.key_sums},
