@@ -127,6 +127,10 @@ JOBS = {
   loss = orpo {},
   data = dataset { "pairs.jsonl" },
   execution = { host_embeddings = true, stream_weights = true },""",
+    "codes": """
+  model = model { "./wide", weights = "random" },
+  adapters = { lora { rank = 1, alpha = 1, targets = { "layers[0].self_attn.*" } } },
+  execution = { fuse_dequantizing = true },""",
     "matmuls": """
   model = model { "./wide", weights = "random" },
   precision = "fp8",
