@@ -1,7 +1,7 @@
 """Fusions that change a step's instructions: each happens where it should, and keeps the gradient."""
 
 import pytest
-from support.programs import qlc
+from support.programs import ROOT, qlc, set_flags
 from support.tiny_model import Project, assert_gradients_match, first_step, make_rows
 
 PLAIN = "execution.fuse=false"
@@ -101,3 +101,17 @@ def test_a_gate_stays_apart_where_it_would_raise_the_peak(tmp_path):
     project = Project(tmp_path, num_hidden_layers=2, hidden_size=256, intermediate_size=1024)
     project.compile("quant=nf4", "execution.micro_batch_tokens=64", "execution.keep_dequantized=false")
     assert ["layers.0." in line for line in instructions(project, "matmul_gated")] == [True]
+
+
+@pytest.mark.parametrize(
+    "settings", [("hardware.memory=14GiB",), ("hardware.memory=16GiB", "adapters={lora{dora=true}}")], ids=str
+)
+def test_dpos_reference_has_the_forward_blocks_kernels(tmp_path, settings):
+    flags = set_flags(["loss=dpo {}", *settings])
+    qlc("compile", ROOT / "recipes/bench/pairs.lua", "-o", tmp_path / "plan.bin", *flags)
+    blocks = qlc("dump", "--full", tmp_path / "plan.bin").stdout.split("\nblock ")
+    forward, reference = (
+        next(text for text in blocks if text.startswith(name)) for name in ("forward", "reference")
+    )
+    for op in ("matmul_nf4", "matmul_gated"):
+        assert forward.count(f" = {op} ") == reference.count(f" = {op} ")

@@ -30,6 +30,9 @@ static int64_t bytes_born_at(const Life *lives, View view, int64_t position) {
 void end_with_gates(Pass *pass) {
     Program *program = &pass->graph->program;
     pass->idle = true;
+    // A reference that is scored once must have the forward block's very bits, whatever room each has.
+    if (block_runs_at(program, BLOCK_REFERENCE, TRIGGER_ONCE))
+        return;
     Life *lives = find_lives(program);
     int64_t *room_bytes = measure_room(program, lives, SPACE_DEVICE);
     for (int64_t i = 1; i < (int64_t)program->instructions.count; i++) {

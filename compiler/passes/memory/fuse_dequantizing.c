@@ -84,6 +84,14 @@ static View move_factor(Graph *graph, View staged, View factor) {
     return home;
 }
 
+// The reference must have the forward block's very bits, and DoRA's norms keep that block's weights staged.
+static bool follows_staging(const Graph *graph, const Instruction *instruction, View codes) {
+    bool staged = false;
+    FOR_EACH (read, uses_reads(&graph->uses, codes))
+        staged |= read->instruction->block == BLOCK_FORWARD && dequantizes_four_bits(read->instruction);
+    return staged && instruction->block != BLOCK_FORWARD && graph_runs_forward(graph, instruction->block);
+}
+
 void fuse_dequantizing(Pass *pass) {
     Graph *graph = pass->graph;
     pass->idle = !pass->choices->code_reading.rows;
@@ -93,6 +101,8 @@ void fuse_dequantizing(Pass *pass) {
         if (fused_dequantizing_rows(graph, instruction, pass->choices->code_reading) < 0)
             continue;
         Instruction fused = reading_codes(graph, &instruction->matmul);
+        if (follows_staging(graph, instruction, fused.matmul_nf4.codes0))
+            continue;
         View staged = instruction->matmul.b;
         FOR_EACH (write, uses_writes(pass->uses, staged))
             if (write->instruction->op != OP_pad && write->instruction->op != OP_fill)
