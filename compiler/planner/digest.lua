@@ -82,7 +82,9 @@ function digests.of(job, layout, stages, step_s)
     local own = {}
     for index, policy in ipairs(memory_levels.policies_at(stage.levels, stage.level)) do
       own[index] = stage.levels.first_layer + index - 1
-      reads_codes = reads_codes or not policy.keeps_weights and stage.levels.prices.layers[index].reads_codes
+      if not policy.keeps_weights and stage.levels.prices.layers[index].reads_codes then
+        reads_codes = true
+      end
     end
     spans[number] = named_ranges(own, job.model.teacher)
     mlp_rows = math.min(mlp_rows, stage.choices.mlp_rows)
