@@ -131,6 +131,7 @@ class Port {
     }
 
     DEVICE void request(const CUtensorMap &map, int row, int column) {
+        fence_for_async_reads(); // or the copy may overtake the warp's reads of the piece before
         memory.arrived[warp].announce(Piece::BYTES);
         if (elected())
             start_box(shared_address(memory.incoming[warp]), map, row, 2 * column, memory.arrived[warp]);
