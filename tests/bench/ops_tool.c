@@ -145,7 +145,7 @@ static void weight_cases(int64_t rows, int64_t columns) {
     snprintf(label, sizeof label, "%ld x %ld", rows, columns);
     int64_t count = rows * columns, blocks = count / NF4_BLOCK, groups = blocks / NF4_GROUP;
     RUN(dequantize_nf4, label, dense(DTYPE_U8, 1, count / 2), dense(DTYPE_U8, 1, blocks),
-        dense(DTYPE_F32, 1, groups), dense(DTYPE_F32, 1, 1), wide(rows, columns));
+        dense(DTYPE_F32, 1, groups), dense(DTYPE_F32, 1, 1), wide(rows, columns), 0);
     RUN(quantize_nf4, label, dense(DTYPE_BF16, rows, columns), dense(DTYPE_U8, 1, count / 2),
         dense(DTYPE_F32, 1, blocks));
     RUN(quantize_scales, label, dense(DTYPE_F32, 1, blocks), dense(DTYPE_U8, 1, blocks),
