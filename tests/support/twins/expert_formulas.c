@@ -146,7 +146,7 @@ static Matrix dense_stack(const grouped_matmul_values *v) {
     int64_t rows = v->transpose ? v->out.columns : v->a.columns;
     Matrix dense =
         zeros((v->offsets.columns - 1) * rows, v->transpose ? v->a.columns : v->out.columns, v->a.dtype);
-    Values source = {.dequantize_nf4 = {v->stack, v->scales, v->group_scales, v->offset, dense}};
+    Values source = {.dequantize_nf4 = {v->stack, v->scales, v->group_scales, v->offset, dense, 0}};
     if (v->format == STACK_MXFP4)
         formula_dequantize_mxfp4(&(dequantize_mxfp4_values){v->stack, v->scales, dense});
     else if (v->format != STACK_FLOATS)
