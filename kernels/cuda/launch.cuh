@@ -73,6 +73,11 @@ __host__ __device__ constexpr int64_t divide_up(int64_t value, int64_t unit) {
     return (value + unit - 1) / unit;
 }
 
+// As a bias does.
+inline bool repeats_row(const Tensor &tensor) {
+    return tensor.rows > 1 && tensor.stride == 0;
+}
+
 // Whether every row starts on a 16-byte boundary. True of an absent operand.
 inline bool rows_aligned(const Tensor &tensor) {
     return tensor.columns == 0 || ((uintptr_t)tensor.data % 16 == 0 &&

@@ -231,10 +231,6 @@ static const char *matmul_plain(const matmul_args &op, const Launch &launch) {
     });
 }
 
-static bool repeats_row(const Tensor &tensor) {
-    return tensor.rows > 1 && tensor.stride == 0;
-}
-
 // Given a factor of exactly 1 and an addend in place, some of cuBLASLt's Hopper kernels round the product to
 // out's type before they add it. The next float down avoids them, and costs no more than one fp32 rounding.
 static float addend_factor(Dtype dtype) {

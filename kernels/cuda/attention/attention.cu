@@ -1,6 +1,7 @@
 // The two attention ops: each describes its problem and picks a family of kernels by a fixed rule.
 #include "kernels/attention_scratch.h"
 #include "kernels/cuda/attention/hopper.cuh"
+#include "kernels/cuda/sm90/target.cuh"
 
 using namespace attention;
 
@@ -51,7 +52,7 @@ bool suits_hopper(const Problem &problem, const Launch &launch) {
         if (side.scored.stride < side.scored.columns || side.weighed.stride < side.weighed.columns)
             return false;
     return !portable_kernels_forced() && problem.cap == 0 && !problem.dropout.active() &&
-           hopper_available(launch);
+           sm90::available(launch);
 }
 
 } // namespace

@@ -10,9 +10,6 @@ namespace attention {
 
 constexpr int HOPPER_HEAD_SIZE = 128;
 
-// Whether the card is a Hopper and this build has sm_90a code for it.
-bool hopper_available(const Launch &launch);
-
 // Rows must not overlap, which a stride of 0 makes them do.
 const char *hopper_forward(Problem &problem, const Launch &launch);
 const char *hopper_backward(Problem &problem, const Launch &launch);

@@ -1,6 +1,5 @@
 // Attention's forward on Hopper, with fp32 sums. A warpgroup computes one step's softmax while the tensor
 // cores sum the values of the step before, and then work for the other warpgroup.
-#include "kernels/cuda/attention/group_matmuls.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/pipeline.cuh"
 
@@ -55,7 +54,7 @@ __device__ void run_job(const Problem &problem, Reader<WIDTH, 1> &reader) {
 
 // The bound of one thread lets the host recognise an empty kernel.
 template <typename Element, int WIDTH>
-__global__ void __launch_bounds__(COMPILED ? THREADS : 1, 1)
+__global__ void __launch_bounds__(THREADS, 1)
     forward(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps) {
     if constexpr (COMPILED) {
         auto &memory = initialize_pipeline<Pipeline<WIDTH, 1>>();
@@ -71,20 +70,7 @@ __global__ void __launch_bounds__(COMPILED ? THREADS : 1, 1)
     }
 }
 
-bool has_code() {
-    cudaFuncAttributes attributes;
-    return cudaFuncGetAttributes(&attributes, forward<bf16, HOPPER_HEAD_SIZE>) == cudaSuccess &&
-           attributes.maxThreadsPerBlock == THREADS;
-}
-
 } // namespace
-
-bool hopper_available(const Launch &launch) {
-    if (launch.capability != HOPPER)
-        return false;
-    static const bool built = has_code();
-    return built;
-}
 
 const char *hopper_forward(Problem &problem, const Launch &launch) {
     TensorMaps maps = {};

@@ -1,6 +1,5 @@
 // Attention on Hopper for heads above 128, with fp32 sums. A warpgroup's registers hold the sums of 64 rows
 // and 256 columns, so each kind of job divides its work between the two warpgroups in its own way.
-#include "kernels/cuda/attention/group_matmuls.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/wide_pipeline.cuh"
 

@@ -2,7 +2,6 @@
 #ifndef QLC_KERNELS_CUDA_ATTENTION_KEY_STEP_CUH
 #define QLC_KERNELS_CUDA_ATTENTION_KEY_STEP_CUH
 
-#include "kernels/cuda/attention/group_matmuls.cuh"
 #include "kernels/cuda/attention/pipeline.cuh"
 
 namespace attention::hopper {

@@ -6,18 +6,15 @@
 #ifndef QLC_KERNELS_CUDA_ATTENTION_PIPELINE_CUH
 #define QLC_KERNELS_CUDA_ATTENTION_PIPELINE_CUH
 
-#include "kernels/cuda/attention/ring.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/attention/tensor_maps.cuh"
+#include "kernels/cuda/sm90/group_matmuls.cuh"
+#include "kernels/cuda/sm90/ring.cuh"
+#include "kernels/cuda/sm90/target.cuh"
 
 namespace attention::hopper {
 
-// Only sm_90a has the instructions. For other targets the kernels are empty.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr bool COMPILED = true;
-#else
-constexpr bool COMPILED = false;
-#endif
+using namespace sm90;
 
 constexpr int GROUP_THREADS = 4 * WARP, GROUP_ROWS = 4 * FRAGMENT_ROWS, READING_GROUPS = 2;
 constexpr int THREADS = (1 + READING_GROUPS) * GROUP_THREADS, TILE_ROWS = READING_GROUPS * GROUP_ROWS;

@@ -1,8 +1,8 @@
 // The endings of a large matmul: a plain store, and a gate with its narrow matmul.
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/dense/pipeline.cuh"
 #include "kernels/cuda/narrow/sums.cuh"
+#include "kernels/cuda/sm90/target.cuh"
 
 namespace dense {
 
@@ -108,8 +108,7 @@ bool mappable(const Tensor &t) {
 
 bool suits(const matmul_args &op, const Launch &launch) {
     return !op.transpose_a && op.alpha == 1 && op.a.columns >= LEAST_INNER && mappable(op.a) &&
-           mappable(op.b) && mappable(op.out) && !portable_kernels_forced() &&
-           attention::hopper_available(launch);
+           mappable(op.b) && mappable(op.out) && !portable_kernels_forced() && sm90::available(launch);
 }
 
 // Of the processors' time, the share that goes to rows and columns that exist.

@@ -7,11 +7,12 @@
 #ifndef QLC_KERNELS_CUDA_DENSE_PIPELINE_CUH
 #define QLC_KERNELS_CUDA_DENSE_PIPELINE_CUH
 
-#include "kernels/cuda/attention/group_matmuls.cuh"
-#include "kernels/cuda/attention/tensor_maps.cuh"
-#include "kernels/cuda/boxes.cuh"
 #include "kernels/cuda/dense/dense.cuh"
 #include "kernels/cuda/generation/overlap.cuh"
+#include "kernels/cuda/sm90/boxes.cuh"
+#include "kernels/cuda/sm90/group_matmuls.cuh"
+#include "kernels/cuda/sm90/target.cuh"
+#include "kernels/cuda/sm90/tensor_maps.cuh"
 #include "kernels/cuda/warp_matmuls.cuh"
 
 namespace dense {
@@ -30,8 +31,8 @@ struct Memory {
         char left[Left::BYTES], right[Right<true>::BYTES];
     } slots[SLOTS];
     char outgoing[WARPS][Piece::BYTES], incoming[WARPS][Piece::BYTES];
-    attention::Ring<SLOTS> ring;
-    attention::Barrier arrived[WARPS];
+    sm90::Ring<SLOTS> ring;
+    sm90::Barrier arrived[WARPS];
 };
 
 // A job is a strip of tiles side by side. Jobs go down a band of rows and then across it, there and back by
@@ -58,8 +59,8 @@ struct Place {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-using attention::elected;
-using attention::uniform;
+using sm90::elected;
+using sm90::uniform;
 
 constexpr int LOADER_REGISTERS = 24, MULTIPLIER_REGISTERS = 240;
 
@@ -76,24 +77,24 @@ template <class Visit> DEVICE void for_each_tile(const Schedule &schedule, Visit
 }
 
 template <bool TRANSPOSE, class Ending> DEVICE void load(const Problem<Ending> &problem, Memory &memory) {
-    attention::Cursor<SLOTS> cursor;
+    sm90::Cursor<SLOTS> cursor;
     int half = blockIdx.x % PAIR;
     for_each_tile(problem.schedule, [&](Place place) {
         int column = Ending::first_column(place.across, half);
         ROLLED for (int inner = 0; inner < problem.inner; inner += DEPTH) {
             int slot = cursor.wait_until_released(memory.ring);
-            attention::Barrier &filled = memory.ring.filled[slot];
+            sm90::Barrier &filled = memory.ring.filled[slot];
             filled.announce(sizeof memory.slots[slot]);
             if (!elected())
                 continue;
             uint32_t right = shared_address(memory.slots[slot].right) + half * Right<TRANSPOSE>::BYTES / PAIR;
             if (TRANSPOSE)
-                start_box_for_cluster<PAIR>(right, problem.b[half], column, 2 * inner, filled);
+                sm90::start_box_for_cluster<PAIR>(right, problem.b[half], column, 2 * inner, filled);
             UNROLLED for (int left = 0; !TRANSPOSE && left < HALF; left += PANEL_COLUMNS) {
-                start_box_for_cluster<PAIR>(right + Right<false>::offset(0, left), problem.b[half], inner,
-                                            2 * (column + left), filled);
+                sm90::start_box_for_cluster<PAIR>(right + Right<false>::offset(0, left), problem.b[half],
+                                                  inner, 2 * (column + left), filled);
             }
-            start_box(shared_address(memory.slots[slot].left), problem.a, place.row, 2 * inner, filled);
+            sm90::start_box(shared_address(memory.slots[slot].left), problem.a, place.row, 2 * inner, filled);
         }
     });
     // The other block arrives at this one's barriers until it is done.
@@ -119,22 +120,23 @@ class Port {
                          "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3])
                          : "memory");
         }
-        fence_for_async_reads();
+        sm90::publish_to_engines();
         __syncwarp();
         if (elected())
-            store_box(piece.address, map, row, 2 * column);
+            sm90::store_box(piece.address, map, row, 2 * column);
     }
 
     DEVICE void finish_storing() const {
-        await_stored_boxes();
+        sm90::await_stored_boxes();
         __syncwarp();
     }
 
     DEVICE void request(const CUtensorMap &map, int row, int column) {
-        fence_for_async_reads(); // or the copy may overtake the warp's reads of the piece before
+        sm90::publish_to_engines(); // or the copy may overtake the warp's reads of the piece before
         memory.arrived[warp].announce(Piece::BYTES);
         if (elected())
-            start_box(shared_address(memory.incoming[warp]), map, row, 2 * column, memory.arrived[warp]);
+            sm90::start_box(shared_address(memory.incoming[warp]), map, row, 2 * column,
+                            memory.arrived[warp]);
     }
 
     DEVICE Piece receive() {
@@ -171,7 +173,7 @@ template <bool TRANSPOSE> class Multiplier {
             multiply<true>(0, 16);
             ROLLED for (int inner = 16; inner < depth; inner += 16) multiply<true>(inner, 16);
         });
-        attention::await<0>(sums);
+        sm90::await<0>(sums);
         release(slot);
     }
 
@@ -180,12 +182,12 @@ template <bool TRANSPOSE> class Multiplier {
         int previous = slot;
         slot = cursor.wait_until_filled(memory.ring);
         start();
-        attention::await<1>();
+        sm90::await<1>();
         release(previous);
     }
 
     template <bool ADD> DEVICE void multiply(int first, int depth) {
-        using attention::describe;
+        using sm90::describe;
         // An address's highest bits tell the blocks of a cluster apart, and a descriptor has no room for
         // them.
         uint32_t address = shared_address(memory.slots) % (1 << 18) + slot * sizeof memory.slots[0];
@@ -194,7 +196,7 @@ template <bool TRANSPOSE> class Multiplier {
         constexpr int RIGHT_BYTES = TRANSPOSE ? sizeof(bf16) : PANEL_ROW_BYTES; // for each inner index
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         UNROLLED for (int i = 0; i < depth; i += 16) {
-            attention::multiply_transposed<bf16, ADD, false, !TRANSPOSE>(
+            sm90::multiply_transposed<bf16, ADD, false, !TRANSPOSE>(
                 sums, left + (first + i) * sizeof(bf16) / 16, right + (first + i) * RIGHT_BYTES / 16);
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -208,7 +210,7 @@ template <bool TRANSPOSE> class Multiplier {
 
     Memory &memory;
     const int warp;
-    attention::Cursor<SLOTS> cursor;
+    sm90::Cursor<SLOTS> cursor;
     int slot;
 };
 
@@ -241,20 +243,14 @@ DEVICE void multiply(const Problem<Ending> &problem, Memory &memory, int warp) {
 
 #endif
 
-#if defined __CUDA_ARCH__ && __CUDA_ARCH__ < 900
-#define IN_PAIRS
-#else
-#define IN_PAIRS __cluster_dims__(PAIR)
-#endif
-
 template <bool TRANSPOSE, class Ending>
-__global__ void IN_PAIRS __launch_bounds__(THREADS, 1)
+__global__ void IN_CLUSTERS(PAIR) __launch_bounds__(THREADS, 1)
     kernel(const __grid_constant__ Problem<Ending> problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) char dense_memory[]; // the swizzle repeats every 1,024 bytes
     Memory &memory = *(Memory *)dense_memory;
     if (threadIdx.x == 0) {
-        for (attention::Barrier &barrier : memory.arrived)
+        for (sm90::Barrier &barrier : memory.arrived)
             barrier.initialize(1);
         memory.ring.initialize(PAIR * MULTIPLIERS);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -275,7 +271,7 @@ __global__ void IN_PAIRS __launch_bounds__(THREADS, 1)
 }
 
 inline const char *map_pieces(const Tensor &tensor, CUtensorMap &map) {
-    return attention::make_byte_map(tensor, FRAGMENT_ROWS, PANEL_ROW_BYTES, map);
+    return sm90::make_byte_map(tensor, FRAGMENT_ROWS, PANEL_ROW_BYTES, map);
 }
 
 inline Schedule schedule_of(int64_t rows, int64_t tiles_across, int strip) {
@@ -295,9 +291,9 @@ template <bool TRANSPOSE, class Ending>
 const char *launch_pairs(const Tensor &a, const Tensor (&b)[PAIR], const Schedule &schedule,
                          const Ending &ending, const Launch &launch) {
     Problem<Ending> problem = {{}, {}, schedule, (int)a.columns, ending};
-    TRY(attention::make_byte_map(a, BLOCK_ROWS, PANEL_ROW_BYTES, problem.a));
+    TRY(sm90::make_byte_map(a, BLOCK_ROWS, PANEL_ROW_BYTES, problem.a));
     for (int half = 0; half < PAIR; half++)
-        TRY(attention::make_byte_map(b[half], TRANSPOSE ? HALF : DEPTH, PANEL_ROW_BYTES, problem.b[half]));
+        TRY(sm90::make_byte_map(b[half], TRANSPOSE ? HALF : DEPTH, PANEL_ROW_BYTES, problem.b[half]));
     int pairs = (int)divide_up(schedule.jobs(), rounds_of(schedule, launch));
     return launch_overlapping<kernel<TRANSPOSE, Ending>>(launch, PAIR * pairs, THREADS, sizeof(Memory),
                                                          problem);

@@ -3,10 +3,10 @@
 //
 // A block stays on its processor and takes every gridDim.x-th job. Two warpgroups load, taking the steps in
 // turn, and run ahead into the next job while the other two multiply and store.
-#include "kernels/cuda/attention/group_matmuls.cuh"
-#include "kernels/cuda/attention/hopper.cuh"
-#include "kernels/cuda/attention/ring.cuh"
 #include "kernels/cuda/experts/stack.cuh"
+#include "kernels/cuda/sm90/group_matmuls.cuh"
+#include "kernels/cuda/sm90/ring.cuh"
+#include "kernels/cuda/sm90/target.cuh"
 
 namespace experts {
 namespace {
@@ -24,18 +24,18 @@ struct Memory {
     } slots[SLOTS];
     char staged[MULTIPLIERS][2][Staged::BYTES];
     Job jobs[SLOTS]; // of a slot that holds a job's first step
-    attention::Barrier filled[SLOTS], released[SLOTS];
+    sm90::Barrier filled[SLOTS], released[SLOTS];
     int32_t offsets[MAX_EXPERTS + 1], tiles_before[MAX_EXPERTS + 1];
     float scale_levels[256];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-using attention::uniform;
+using sm90::uniform;
 
 constexpr int LOADER_REGISTERS = 96, MULTIPLIER_REGISTERS = 160;
 
-DEVICE void arrive_as_warp(attention::Barrier &barrier) {
+DEVICE void arrive_as_warp(sm90::Barrier &barrier) {
     __syncwarp();
     if (threadIdx.x % WARP == 0)
         barrier.arrive();
@@ -140,7 +140,7 @@ template <class T, bool TRANSPOSE> class Multiplier {
             add_step(sums, DEPTH);
         if (ends_short)
             add_step(sums, 16);
-        attention::await<0>(sums);
+        sm90::await<0>(sums);
         arrive_as_warp(memory.released[(position - 1) % SLOTS]);
         store(job, sums, biases);
     }
@@ -166,14 +166,14 @@ template <class T, bool TRANSPOSE> class Multiplier {
         const Square weights = {shared_address(slot.weights[index])};
         const Rows rows = {shared_address(slot.rows)};
         auto multiply = [&](auto add, int inner) {
-            using attention::describe;
+            using sm90::describe;
             uint64_t left = TRANSPOSE ? describe(weights, 0, inner) : describe(weights, inner, 0);
             // One instruction must fit the 128 registers that a thread starts with.
             constexpr int FIRST = ROWS == 256 ? 128 : ROWS == 224 ? 160 : ROWS;
-            attention::multiply_transposed<T, add.value, !TRANSPOSE>((Fragment<FIRST> &)sums, left,
-                                                                     describe(rows, 0, inner));
+            sm90::multiply_transposed<T, add.value, !TRANSPOSE>((Fragment<FIRST> &)sums, left,
+                                                                describe(rows, 0, inner));
             if constexpr (FIRST < ROWS)
-                attention::multiply_transposed<T, add.value, !TRANSPOSE>(
+                sm90::multiply_transposed<T, add.value, !TRANSPOSE>(
                     (Fragment<ROWS - FIRST> &)sums.values[FIRST / 8], left, describe(rows, FIRST, inner));
         };
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -185,7 +185,7 @@ template <class T, bool TRANSPOSE> class Multiplier {
     template <int ROWS> DEVICE void add_step(Fragment<ROWS> &sums, int depth) {
         wait_until_filled();
         start_step<true>(sums, depth);
-        attention::await<1>();
+        sm90::await<1>();
         arrive_as_warp(memory.released[(position - 2) % SLOTS]);
     }
 
@@ -261,7 +261,7 @@ template <class T> const char *launch_jobs(const grouped_matmul_args &op, const 
 
 // What has an addend, or few columns, is bound by memory, and suits the portable kernel as well.
 bool hopper_matmul_takes(const grouped_matmul_args &op, const Launch &launch) {
-    return attention::hopper_available(launch) && takes_packs(op, launch) && op.addend.columns == 0 &&
+    return sm90::available(launch) && takes_packs(op, launch) && op.addend.columns == 0 &&
            op.out.columns > PANEL_COLUMNS && op.a.columns > 0 && Dequantizer<f16, true, GROUP>::suits(op);
 }
 

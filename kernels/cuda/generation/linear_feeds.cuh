@@ -4,10 +4,10 @@
 #ifndef QLC_KERNELS_CUDA_GENERATION_LINEAR_FEEDS_CUH
 #define QLC_KERNELS_CUDA_GENERATION_LINEAR_FEEDS_CUH
 
-#include "kernels/cuda/attention/ring.cuh"
-#include "kernels/cuda/attention/tensor_maps.cuh"
 #include "kernels/cuda/generation/copies.cuh"
 #include "kernels/cuda/generation/linear.cuh"
+#include "kernels/cuda/sm90/ring.cuh"
+#include "kernels/cuda/sm90/tensor_maps.cuh"
 
 namespace generation {
 
@@ -105,7 +105,7 @@ template <class Ring> class ThreadFeed {
 // The first warp has the copy engine (sm_90) fill each slot, and no warp waits for another. A stage is
 // released during the next, so the slot that is filled is the one before that.
 template <class Ring> class EngineFeed {
-    using Barriers = attention::Ring<Ring::COUNT>;
+    using Barriers = sm90::Ring<Ring::COUNT>;
 
   public:
     static constexpr int AHEAD = Ring::COUNT - 2, BYTES = sizeof(Barriers);
@@ -116,10 +116,8 @@ template <class Ring> class EngineFeed {
 
     static const char *describe(const decode_linear_args &op, Sources &sources) {
         for (int index = 0; index < linear_parts(&op); index++)
-            TRY(attention::make_byte_map(codes_of(op, index), Ring::ROWS, Ring::ROW_BYTES,
-                                         sources.codes[index]));
-        return attention::make_byte_map(linear_scratch(&op).input, Ring::TOKENS, PANEL_ROW_BYTES,
-                                        sources.input);
+            TRY(sm90::make_byte_map(codes_of(op, index), Ring::ROWS, Ring::ROW_BYTES, sources.codes[index]));
+        return sm90::make_byte_map(linear_scratch(&op).input, Ring::TOKENS, PANEL_ROW_BYTES, sources.input);
     }
 
     DEVICE EngineFeed(const Sources &sources, const Ring &ring, uint32_t address)
@@ -129,7 +127,7 @@ template <class Ring> class EngineFeed {
     DEVICE void begin() {
         if (!loads())
             return;
-        if (attention::elected()) {
+        if (sm90::elected()) {
             asm volatile("prefetch.tensormap [%0];" ::"l"(&sources.input));
             barriers.initialize(Ring::WARPS);
         }
@@ -173,13 +171,13 @@ template <class Ring> class EngineFeed {
 
     DEVICE void load_codes(int stage, int slot) const {
         barriers.filled[slot].announce(Ring::STAGE_BYTES);
-        if (attention::elected())
+        if (sm90::elected())
             load_box(ring.codes(slot, 0, 0), sources.codes[ring.part], ring.first_row,
                      ring.first_column / 2 + stage * Ring::ROW_BYTES, slot);
     }
 
     DEVICE void load_input(int stage, int slot) const {
-        if (!attention::elected())
+        if (!sm90::elected())
             return;
         UNROLLED for (int block = 0; block < Ring::BLOCKS; block++) {
             load_box(ring.input(slot, block).address, sources.input, ring.first_token,
@@ -190,7 +188,7 @@ template <class Ring> class EngineFeed {
     const Sources &sources;
     const Ring ring;
     Barriers &barriers;
-    attention::Cursor<Ring::COUNT> filling, reading;
+    sm90::Cursor<Ring::COUNT> filling, reading;
 };
 
 } // namespace generation

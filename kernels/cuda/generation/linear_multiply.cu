@@ -1,6 +1,6 @@
 // Chooses the tiles of decode_linear's `multiply`.
-#include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/generation/linear_tiles.cuh"
+#include "kernels/cuda/sm90/target.cuh"
 
 namespace generation {
 namespace {
@@ -13,7 +13,7 @@ template <class T> const char *multiply_as(const decode_linear_args &op, const L
     auto in = [&](auto tiles) { return multiply_in<T, decltype(tiles)>(op, launch.processors, launch); };
     // Taller tiles multiply faster, but leave more to add up where they need splits to fill the card.
     bool tall = 2 * divide_up(op.out.columns, 256) * divide_up(tokens, 128) > launch.processors;
-    if (attention::hopper_available(launch) && !portable_kernels_forced()) {
+    if (sm90::available(launch) && !portable_kernels_forced()) {
         if (tokens <= 8)
             return in(OnHopper<8, 16, 4, 4, 80>());
         if (tokens <= 32)

@@ -4,7 +4,7 @@
 #ifndef QLC_KERNELS_CUDA_GENERATION_LINEAR_SUMS_CUH
 #define QLC_KERNELS_CUDA_GENERATION_LINEAR_SUMS_CUH
 
-#include "kernels/cuda/attention/group_matmuls.cuh"
+#include "kernels/cuda/sm90/group_matmuls.cuh"
 #include "kernels/cuda/warp_matmuls.cuh"
 
 namespace generation {
@@ -47,16 +47,16 @@ template <class Element, int TOKENS> struct GroupSums {
     // Frees the `earlier` weights.
     DEVICE void add(Panel<Element> &weights, Panel<Element> &earlier,
                     SharedTile<TOKENS, PANEL_COLUMNS> tokens) {
-        attention::pin(weights);
+        sm90::pin(weights);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         UNROLLED for (int s = 0; s < PANEL_COLUMNS / 16; s++)
-            start(values, weights.squares[s].words, attention::describe(tokens, 0, 16 * s));
+            start(values, weights.squares[s].words, sm90::describe(tokens, 0, 16 * s));
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        attention::await<1>(earlier);
+        sm90::await<1>(earlier);
     }
 
     DEVICE void finish(Panel<Element> &latest) {
-        attention::await<0>(values, latest);
+        sm90::await<0>(values, latest);
     }
 
   private:

@@ -2,11 +2,11 @@
 // A cluster of blocks stays on its processors and takes every so many jobs.
 #include "kernels/cuda/matmul_nf4/hopper.cuh"
 
-#include "kernels/cuda/attention/hopper.cuh"
-#include "kernels/cuda/attention/tensor_maps.cuh"
 #include "kernels/cuda/grid.cuh"
 #include "kernels/cuda/matmul_nf4/loader.cuh"
 #include "kernels/cuda/matmul_nf4/multiplier.cuh"
+#include "kernels/cuda/sm90/target.cuh"
+#include "kernels/cuda/sm90/tensor_maps.cuh"
 
 namespace nf4_matmul {
 namespace {
@@ -44,13 +44,11 @@ template <class Worker> DEVICE void run_jobs(const Problem &problem, Worker &wor
     worker.finish();
 }
 
-#define IN_CLUSTERS __cluster_dims__(CLUSTER)
-#else
-#define IN_CLUSTERS
 #endif
 
 template <class T, bool TRANSPOSE>
-__global__ void IN_CLUSTERS __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ Problem problem) {
+__global__ void IN_CLUSTERS(CLUSTER) __launch_bounds__(THREADS, 1)
+    kernel(const __grid_constant__ Problem problem) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) char nf4_memory[]; // the swizzle repeats every 1,024 bytes
     Memory &memory = *(Memory *)nf4_memory;
@@ -72,15 +70,11 @@ __global__ void IN_CLUSTERS __launch_bounds__(THREADS, 1) kernel(const __grid_co
 #endif
 }
 
-bool is_bias(const Tensor &addend) {
-    return addend.rows > 1 && addend.stride == 0;
-}
-
 // A lone row's stride may be anything.
 const char *make_map(Tensor tensor, int box_rows, CUtensorMap &map) {
     if (tensor.rows == 1)
         tensor.stride = divide_up(tensor.columns, PACK) * PACK;
-    return tensor.columns ? attention::make_byte_map(tensor, box_rows, PANEL_ROW_BYTES, map) : nullptr;
+    return tensor.columns ? sm90::make_byte_map(tensor, box_rows, PANEL_ROW_BYTES, map) : nullptr;
 }
 
 const char *describe_weights(const matmul_nf4_args &op, Problem &problem) {
@@ -94,8 +88,8 @@ const char *describe_weights(const matmul_nf4_args &op, Problem &problem) {
             (const float *)(coded ? part.offset : part.scales).data, top, (int)part.out.rows};
         problem.row_blocks = (int)part.out.columns / NF4_BLOCK;
         if (part.out.rows)
-            TRY(attention::make_byte_map({part.codes.data, part.out.rows, row_bytes, row_bytes, DTYPE_U8},
-                                         DEPTH, BLOCK_CODE_BYTES, problem.codes[index]));
+            TRY(sm90::make_byte_map({part.codes.data, part.out.rows, row_bytes, row_bytes, DTYPE_U8}, DEPTH,
+                                    BLOCK_CODE_BYTES, problem.codes[index]));
     }
     for (int code = 0; code < NF4_LEVELS; code++)
         problem.levels[code] = four_bit_level(op.fp4 ? LEVELS_FP4 : LEVELS_NF4, code);
@@ -103,7 +97,7 @@ const char *describe_weights(const matmul_nf4_args &op, Problem &problem) {
 }
 
 const char *describe(const matmul_nf4_args &op, Problem &problem) {
-    bool adds = op.addend.columns > 0 && !is_bias(op.addend);
+    bool adds = op.addend.columns > 0 && !repeats_row(op.addend);
     problem.bias = op.addend.columns > 0 && !adds ? op.addend.data : nullptr;
     problem.columns = (int)op.out.columns;
     problem.wide_steps = (int)nf4_wide_columns(&op) / DEPTH;
@@ -134,8 +128,9 @@ template <class T> const char *launch_jobs(const matmul_nf4_args &op, const Laun
 } // namespace
 
 bool hopper_takes(const matmul_nf4_args &op, const Launch &launch) {
-    bool suits = attention::hopper_available(launch) && op.a.dtype != DTYPE_F32 &&
-                 nf4_wide_columns(&op) >= LEAST_WIDE_STEPS * DEPTH && !is_bias(op.a) && !is_bias(op.factor);
+    bool suits = sm90::available(launch) && op.a.dtype != DTYPE_F32 &&
+                 nf4_wide_columns(&op) >= LEAST_WIDE_STEPS * DEPTH && !repeats_row(op.a) &&
+                 !repeats_row(op.factor);
     for (const Tensor &tensor : {op.a, op.factor, op.addend, op.out})
         suits &= rows_aligned(tensor);
     for (int index = 0; index < MAX_PARTS; index++)

@@ -6,13 +6,13 @@
 #ifndef QLC_KERNELS_CUDA_MATMUL_NF4_LOADER_CUH
 #define QLC_KERNELS_CUDA_MATMUL_NF4_LOADER_CUH
 
-#include "kernels/cuda/attention/group_matmuls.cuh"
 #include "kernels/cuda/matmul_nf4/problem.cuh"
+#include "kernels/cuda/sm90/group_matmuls.cuh"
 
 namespace nf4_matmul {
 
-using attention::elected;
-using attention::uniform;
+using sm90::elected;
+using sm90::uniform;
 
 DEVICE void expect(Barrier &barrier, int bytes) {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier.address()),
@@ -114,8 +114,8 @@ template <bool TRANSPOSE> class Fetcher {
             asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(fetched.address()),
                          "n"(DEPTH * BLOCK_CODE_BYTES)
                          : "memory");
-            start_box(shared_address(memory.codes[warp][fetches % 2]), problem.codes[index], row,
-                      across * BLOCK_CODE_BYTES, fetched);
+            sm90::start_box(shared_address(memory.codes[warp][fetches % 2]), problem.codes[index], row,
+                            across * BLOCK_CODE_BYTES, fetched);
         }
         fetches++;
         step += TURNS;
@@ -190,9 +190,9 @@ template <class T, bool TRANSPOSE> class Loader {
     DEVICE void start_rows(Job job) {
         int first = (blockIdx.x % CLUSTER * MULTIPLIERS + square) * SHARE_ROWS / MULTIPLIERS;
         expect(memory.filled[slot()], Rows::BYTES / MULTIPLIERS);
-        start_box_for_cluster<CLUSTER>(shared_address(memory.slots[slot()].rows) + first * PANEL_ROW_BYTES,
-                                       problem.a, job.row + first, step * PANEL_ROW_BYTES,
-                                       memory.filled[slot()]);
+        sm90::start_box_for_cluster<CLUSTER>(
+            shared_address(memory.slots[slot()].rows) + first * PANEL_ROW_BYTES, problem.a, job.row + first,
+            step * PANEL_ROW_BYTES, memory.filled[slot()]);
     }
 
     DEVICE void load_wide(Job job) {
@@ -219,8 +219,8 @@ template <class T, bool TRANSPOSE> class Loader {
         if (elected()) {
             start_rows(job);
             expect(memory.filled[slot()], Square::BYTES);
-            start_box(weights(), problem.factor, TRANSPOSE ? column : inner,
-                      (TRANSPOSE ? inner : column) * sizeof(T), memory.filled[slot()]);
+            sm90::start_box(weights(), problem.factor, TRANSPOSE ? column : inner,
+                            (TRANSPOSE ? inner : column) * sizeof(T), memory.filled[slot()]);
         }
     }
 
@@ -231,8 +231,8 @@ template <class T, bool TRANSPOSE> class Loader {
             return;
         if (elected()) {
             expect(memory.filled[slot()], Rows::BYTES);
-            start_box(shared_address(memory.slots[slot()].rows), problem.addend, job.row,
-                      (job.column + square * DEPTH) * sizeof(T), memory.filled[slot()]);
+            sm90::start_box(shared_address(memory.slots[slot()].rows), problem.addend, job.row,
+                            (job.column + square * DEPTH) * sizeof(T), memory.filled[slot()]);
         }
         UNROLLED for (int line = 0; line < LINES; line++) {
             int own = line * WARP + threadIdx.x % WARP;

@@ -3,8 +3,8 @@
 #ifndef QLC_KERNELS_CUDA_MATMUL_NF4_MULTIPLIER_CUH
 #define QLC_KERNELS_CUDA_MATMUL_NF4_MULTIPLIER_CUH
 
-#include "kernels/cuda/attention/group_matmuls.cuh"
 #include "kernels/cuda/matmul_nf4/problem.cuh"
+#include "kernels/cuda/sm90/group_matmuls.cuh"
 
 namespace nf4_matmul {
 
@@ -27,21 +27,21 @@ template <class T, bool TRANSPOSE> class Multiplier {
             add_short_step(sums, problem.narrow_columns % DEPTH);
         ROLLED for (int square = 0; square < problem.addend_steps; square++)
             add_short_step(sums, square == index ? DEPTH : 0);
-        attention::await<0>(sums);
+        sm90::await<0>(sums);
         release(position - 1);
         keep(sums, {job.row, job.column + index * DEPTH});
     }
 
     DEVICE void finish() {
         UNROLLED for (int piece = 0; piece < ROWS / STORE_ROWS; piece++) store(piece);
-        await_stored_boxes();
+        sm90::await_stored_boxes();
     }
 
   private:
     DEVICE int next_slot() {
         int slot = position % SLOTS;
         memory.filled[slot].wait(position++ / SLOTS & 1);
-        fence_for_async_reads(); // for the loaders, which have no time for it
+        sm90::publish_to_engines(); // for the loaders, which have no time for it
         return slot;
     }
 
@@ -52,13 +52,12 @@ template <class T, bool TRANSPOSE> class Multiplier {
     }
 
     template <bool ADD> DEVICE void multiply(Fragment<ROWS> &sums, int slot, int inner) const {
-        using attention::describe;
+        using sm90::describe;
         Square weights = {shared_address(memory.slots[slot].weights[index])};
         Rows rows = {shared_address(memory.slots[slot].rows)};
         weights.address += inner * (TRANSPOSE ? sizeof(T) : PANEL_ROW_BYTES);
         rows.address += inner * sizeof(T);
-        attention::multiply_transposed<T, ADD, !TRANSPOSE>(sums, describe(weights, 0, 0),
-                                                           describe(rows, 0, 0));
+        sm90::multiply_transposed<T, ADD, !TRANSPOSE>(sums, describe(weights, 0, 0), describe(rows, 0, 0));
     }
 
     template <bool ADD> DEVICE void start_step(Fragment<ROWS> &sums, int depth) {
@@ -71,7 +70,7 @@ template <class T, bool TRANSPOSE> class Multiplier {
 
     DEVICE void add_step(Fragment<ROWS> &sums, int depth) {
         start_step<true>(sums, depth);
-        attention::await<1>();
+        sm90::await<1>();
         release(position - 2);
     }
 
@@ -82,7 +81,7 @@ template <class T, bool TRANSPOSE> class Multiplier {
             multiply<true>(sums, slot, inner);
             asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
         }
-        attention::await<0>(sums);
+        sm90::await<0>(sums);
         release(position - 2);
     }
 
@@ -96,7 +95,7 @@ template <class T, bool TRANSPOSE> class Multiplier {
             sums.for_each([&](float &sum, int half, int) { sum += biases[half]; });
         }
         results.pack(sums);
-        attention::pin(results);
+        sm90::pin(results);
         kept = corner;
     }
 
@@ -114,11 +113,11 @@ template <class T, bool TRANSPOSE> class Multiplier {
                          "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                          : "memory");
         }
-        fence_for_async_reads();
-        await_stored_boxes();
+        sm90::publish_to_engines();
+        sm90::await_stored_boxes();
         asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "n"(GROUP) : "memory");
         if (threadIdx.x % GROUP == 0)
-            store_box(staged, problem.out, kept.row + piece * STORE_ROWS, kept.column * (int)sizeof(T));
+            sm90::store_box(staged, problem.out, kept.row + piece * STORE_ROWS, kept.column * (int)sizeof(T));
     }
 
     const Problem &problem;

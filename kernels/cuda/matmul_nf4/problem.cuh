@@ -2,13 +2,14 @@
 #ifndef QLC_KERNELS_CUDA_MATMUL_NF4_PROBLEM_CUH
 #define QLC_KERNELS_CUDA_MATMUL_NF4_PROBLEM_CUH
 
-#include "kernels/cuda/boxes.cuh"
 #include "kernels/cuda/nf4.cuh"
+#include "kernels/cuda/shared_tile.cuh"
+#include "kernels/cuda/sm90/boxes.cuh"
 #include "kernels/parts.h"
 
 namespace nf4_matmul {
 
-using attention::Barrier;
+using sm90::Barrier;
 
 // A block makes TILE columns of ROWS rows of the result, in steps of DEPTH inner columns: first the wide
 // steps, with W, and then those with the factor and the addend. The blocks of a cluster have the same rows.

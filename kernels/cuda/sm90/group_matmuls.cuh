@@ -1,11 +1,12 @@
 // Matmuls by a warpgroup (wgmma, sm_90a): four warps with a fragment each, so 64 rows in all.
 // A matmul runs in the background, and its registers are out of bounds until `await` has named them.
-#ifndef QLC_KERNELS_CUDA_ATTENTION_GROUP_MATMULS_CUH
-#define QLC_KERNELS_CUDA_ATTENTION_GROUP_MATMULS_CUH
+#ifndef QLC_KERNELS_CUDA_SM90_GROUP_MATMULS_CUH
+#define QLC_KERNELS_CUDA_SM90_GROUP_MATMULS_CUH
 
-#include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/fragments.cuh"
+#include "kernels/cuda/shared_tile.cuh"
 
-namespace attention {
+namespace sm90 {
 
 // Tells the compiler that a value is the same across the warp, as wgmma's descriptors must be.
 __device__ inline int uniform(int value) {
@@ -134,6 +135,6 @@ __device__ void start_adding_rows(Fragment<WIDTH> &sums, Weights<Element, STEP_R
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-} // namespace attention
+} // namespace sm90
 
 #endif

@@ -1,10 +1,10 @@
 // A ring of shared-memory slots that one warp fills and other warps read, ordered by mbarriers (sm_90).
-#ifndef QLC_KERNELS_CUDA_ATTENTION_RING_CUH
-#define QLC_KERNELS_CUDA_ATTENTION_RING_CUH
+#ifndef QLC_KERNELS_CUDA_SM90_RING_CUH
+#define QLC_KERNELS_CUDA_SM90_RING_CUH
 
-#include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/tensor_cores.cuh"
 
-namespace attention {
+namespace sm90 {
 
 // True in one lane of the warp, always the same. All lanes must call it.
 __device__ inline bool elected() {
@@ -118,6 +118,6 @@ template <int SLOTS> class Cursor {
     int slot = 0, lap = 0;
 };
 
-} // namespace attention
+} // namespace sm90
 
 #endif

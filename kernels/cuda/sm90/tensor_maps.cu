@@ -1,10 +1,10 @@
 // Encodes tensor maps through a driver function that is looked up, so that the module needs no libcuda to
 // link.
-#include "kernels/cuda/attention/tensor_maps.cuh"
+#include "kernels/cuda/sm90/tensor_maps.cuh"
 
-#include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/shared_tile.cuh"
 
-namespace attention {
+namespace sm90 {
 namespace {
 
 using Encode = decltype(&cuTensorMapEncodeTiled);
@@ -26,7 +26,9 @@ template <class... Values> const char *encode(Values... values) {
     return function(values...) == CUDA_SUCCESS ? nullptr : "cuTensorMapEncodeTiled refused an operand";
 }
 
-const char *make_map(const Tensor &tensor, int head_size, cuuint32_t box_rows, CUtensorMap &map) {
+} // namespace
+
+const char *make_head_map(const Tensor &tensor, int head_size, int box_rows, CUtensorMap &map) {
     if (tensor.columns == 0)
         return nullptr;
     cuuint64_t element_bytes = dtype_bytes(tensor.dtype);
@@ -34,20 +36,10 @@ const char *make_map(const Tensor &tensor, int head_size, cuuint32_t box_rows, C
     cuuint64_t sizes[] = {(cuuint64_t)head_size, (cuuint64_t)(tensor.columns / head_size),
                           (cuuint64_t)tensor.rows};
     cuuint64_t strides_bytes[] = {head_size * element_bytes, stride * element_bytes};
-    cuuint32_t box[] = {PANEL_COLUMNS, 1, box_rows}, steps[] = {1, 1, 1};
+    cuuint32_t box[] = {PANEL_COLUMNS, 1, (cuuint32_t)box_rows}, steps[] = {1, 1, 1};
     return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, tensor.data, sizes, strides_bytes, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-}
-
-} // namespace
-
-const char *make_tensor_maps(const Problem &problem, TensorMaps &maps, int box_rows) {
-    for (Side side : {QUERIES, KEYS}) {
-        TRY(make_map(problem.sides[side].scored, problem.head_size, box_rows, maps.scored[side]));
-        TRY(make_map(problem.sides[side].weighed, problem.head_size, box_rows, maps.weighed[side]));
-    }
-    return nullptr;
 }
 
 const char *make_byte_map(const Tensor &tensor, int box_rows, int box_bytes, CUtensorMap &map) {
@@ -62,4 +54,4 @@ const char *make_byte_map(const Tensor &tensor, int box_rows, int box_bytes, CUt
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-} // namespace attention
+} // namespace sm90

@@ -1,13 +1,15 @@
 // The copy engine's (TMA's) boxes of a map from make_byte_map, on their way to and from shared memory
 // (sm_90). One thread starts each.
-#ifndef QLC_KERNELS_CUDA_BOXES_CUH
-#define QLC_KERNELS_CUDA_BOXES_CUH
+#ifndef QLC_KERNELS_CUDA_SM90_BOXES_CUH
+#define QLC_KERNELS_CUDA_SM90_BOXES_CUH
 
 #include <cuda.h>
 
-#include "kernels/cuda/attention/ring.cuh"
+#include "kernels/cuda/sm90/ring.cuh"
 
-DEVICE void start_box(uint32_t to, const CUtensorMap &map, int row, int byte, attention::Barrier &barrier) {
+namespace sm90 {
+
+DEVICE void start_box(uint32_t to, const CUtensorMap &map, int row, int byte, Barrier &barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
                  "l"(&map), "r"(byte), "r"(row), "r"(barrier.address())
@@ -16,17 +18,12 @@ DEVICE void start_box(uint32_t to, const CUtensorMap &map, int row, int byte, at
 
 // To the same place, and barrier, in each of a cluster's blocks.
 template <int BLOCKS>
-DEVICE void start_box_for_cluster(uint32_t to, const CUtensorMap &map, int row, int byte,
-                                  attention::Barrier &barrier) {
+DEVICE void start_box_for_cluster(uint32_t to, const CUtensorMap &map, int row, int byte, Barrier &barrier) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
         "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
         "l"(&map), "r"(byte), "r"(row), "r"(barrier.address()), "h"((uint16_t)((1 << BLOCKS) - 1))
         : "memory");
-}
-
-DEVICE void fence_for_async_reads() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 DEVICE void store_box(uint32_t from, const CUtensorMap &map, int row, int byte) {
@@ -40,5 +37,7 @@ DEVICE void store_box(uint32_t from, const CUtensorMap &map, int row, int byte) 
 DEVICE void await_stored_boxes() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+} // namespace sm90
 
 #endif
