@@ -15,9 +15,11 @@ static Instruction reading_codes(const Graph *graph, const matmul_fields *matmul
     bool suits = true;
     FOR_EACH (write, uses_writes(&graph->uses, matmul->b)) {
         const Instruction *writer = write->instruction;
-        bool is_fp4 = writer->op == OP_dequantize_fp4;
-        if (writer->op != OP_dequantize_nf4 && !is_fp4)
+        if (!dequantizes_four_bits(writer)) {
+            suits &= writer->op == OP_pad || writer->op == OP_fill;
             continue;
+        }
+        bool is_fp4 = writer->op == OP_dequantize_fp4;
         View part = *write->view;
         if (parts == MAX_PARTS || writer->dequantize_nf4.round_factors ||
             !dequantizes_for_matmul(graph, writer))
@@ -35,9 +37,6 @@ static Instruction reading_codes(const Graph *graph, const matmul_fields *matmul
     fused.matmul_nf4.factor = matmul->transpose_b ? view_columns(b, columns, b.columns - columns)
                                                   : view_rows(b, rows, b.rows - rows);
     suits &= parts && (matmul->transpose_b ? rows == b.rows : columns == b.columns);
-    FOR_EACH (write, uses_writes(&graph->uses, b))
-        suits &= write->instruction->op == (fused.matmul_nf4.fp4 ? OP_dequantize_fp4 : OP_dequantize_nf4) ||
-                 write->instruction->op == OP_pad || write->instruction->op == OP_fill;
     return suits ? fused : (Instruction){.op = OP_COUNT};
 }
 
@@ -105,7 +104,7 @@ void fuse_dequantizing(Pass *pass) {
             continue;
         View staged = instruction->matmul.b;
         FOR_EACH (write, uses_writes(pass->uses, staged))
-            if (write->instruction->op != OP_pad && write->instruction->op != OP_fill)
+            if (dequantizes_four_bits(write->instruction))
                 graph_remove(write->instruction);
         fused.matmul_nf4.factor = move_factor(graph, staged, fused.matmul_nf4.factor);
         graph_replace(instruction, fused);
