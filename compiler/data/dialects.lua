@@ -233,7 +233,8 @@ ANSWERS[#ANSWERS + 1] = { "prompt_ids", "completion_ids", read = read_answer_ids
 table.move(EXAMPLES, 2, #EXAMPLES - 1, #ANSWERS + 1, ANSWERS)
 
 local function read_prompt_ids(cells, _, shape)
-  return { input_ids = cells:read(shape[1]), attention_mask = cells:read "attention_mask" }
+  local column = shape[1]
+  return { input_ids = cells:read(column), ids_column = column, attention_mask = cells:read "attention_mask" }
 end
 
 local function read_prompt(cells, reading, shape)

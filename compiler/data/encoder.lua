@@ -50,14 +50,22 @@ end
 
 ---@param row table
 ---@param column string
+---@return string name that the user's row has for it
+local function name_of(row, column)
+  return column == "input_ids" and row.ids_column or column
+end
+
+---@param row table
+---@param column string
 ---@param length? integer that of input_ids
 ---@return any[]?
 local function list_column(row, column, length)
   local list = row[column]
   if list ~= nil and not json.is_array(list) then
-    rows.refuse(column, "a list of integers", list)
+    rows.refuse(name_of(row, column), "a list of integers", list)
   elseif list and length and #list ~= length then
-    problem.raise(nil, "%s and input_ids differ in length: %d and %d", column, #list, length)
+    local format = "%s and %s differ in length: %d and %d"
+    problem.raise(nil, format, column, name_of(row, "input_ids"), #list, length)
   end
   return list
 end
@@ -115,7 +123,7 @@ function BY_SHAPE.input_ids(row, encoding)
   local function token(column, list, position, alternative)
     return below(list[position], size)
       or rows.refuse(
-        ("item %d of %s"):format(position, column),
+        ("item %d of %s"):format(position, name_of(row, column)),
         ("%san id in the model's vocabulary, 0 to %d"):format(alternative, size - 1),
         list[position]
       )

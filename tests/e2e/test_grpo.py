@@ -9,7 +9,7 @@ from support.grpo import GAP, GROUP, MAX_NEW_TOKENS, grpo_project, letters, read
 from support.kills import check_kills
 from support.programs import assert_one_message, qlc
 from support.reference_llama import ReferenceLlama
-from support.tiny_model import Result, assert_runs_match, make_weights, read_checkpoint
+from support.tiny_model import Result, assert_runs_match, make_weights, read_checkpoint, write_rows
 
 JOB = ("quant=none", "loss.beta=0.5", "loss.temperature=0.8", "data.holdout=2", "train.save_every=1")
 PROMPTS = {"recipe": 'loss = grpo { rewards = { reward "r" }, max_new_tokens = 4 }'}
@@ -133,6 +133,13 @@ def test_the_report_shows_answers_as_text(project, trained, tmp_path):
 )
 def test_what_cannot_be_sampled_is_refused(project, settings, message):
     assert_one_message(project.compile(*settings, name="refused", status=1), message)
+
+
+@pytest.mark.parametrize("column", ["prompt_ids", "input_ids"])
+def test_a_bad_id_is_reported_in_its_own_column(tmp_path, column):
+    project = grpo_project(tmp_path)
+    write_rows(tmp_path / "rows.jsonl", [{column: [5, 10**6]}])
+    assert_one_message(project.compile(status=1), "rows.jsonl:1", f"item 2 of {column}")
 
 
 def test_generate_answers_the_held_out_prompts_and_eval_points_to_the_metrics(project, trained):
