@@ -1,4 +1,4 @@
-"""Stores what this build writes as tests/fixtures/NAME, which test_stored_jobs.py reads from then on.
+"""Stores what this build writes as tests/fixtures/NAME, which test_fixtures.py reads from then on.
 
 usage: PYTHONPATH=tests .venv/test/bin/python -m support.store_fixtures NAME
 """
@@ -21,6 +21,7 @@ from support.tiny_model import make_rows, write_model, write_rows
 from support.tiny_tokenizer import BOS, EOS, PAD, added_token, write_tokenizer
 
 STOPPED_AFTER = 2
+PROBED = "context"
 FEW_TOKENS = 48
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": FEW_TOKENS}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
@@ -106,6 +107,9 @@ JOBS = {
   adapters = { lora { rank = 1, targets = { "in_proj_qkv", "v_proj", "experts.down_proj" } } },
   hardware = cpu { count = 4 },
   parallel = { context = 2, expert = 2 },""",
+    "probed": """
+  hardware = cpu { count = 2, catalogue = "catalogue.json" },
+  parallel = { data = 2 },""",
     "stages": """
   model = model "./nf4",
   precision = "fp16",
@@ -134,7 +138,10 @@ JOBS = {
     "matmuls": """
   model = model { "./wide", weights = "random" },
   precision = "fp8",
-  adapters = { lora { rank = 8, targets = { "layers[0].mlp.up_proj" } } },""",
+  adapters = {
+    lora { rank = 8, targets = { "layers[0].mlp.up_proj" } },
+    lora { name = "dropped", rank = 8, dropout = 0.1, targets = { "layers[1].self_attn.q_proj" } },
+  },""",
 }
 # Only compiled.
 GPU_JOBS = {
@@ -207,6 +214,8 @@ def main(name):
             plan = folder / f"plans/{job}.bin"
             qlrun(plan, "--output", folder / job / "stopped", "--stop-after", STOPPED_AFTER, status=75)
             qlrun(plan)
+            if job == PROBED:
+                qlrun("--probe", plan, "--output", folder)
         for job, changes in GPU_JOBS.items():
             compile_job(folder, job, changes)
         unread = shutil.ignore_patterns("README.md", "run.lock")
