@@ -1,5 +1,5 @@
--- qlc judge: the process that qlrun starts for a plan with rewards. It reads a line with a batch's sampled
--- answers, and writes one with their fields and the batch's metrics. Users never call it.
+-- qlc judge: the process that qlrun starts for a plan that samples. It reads a line with a batch's answers,
+-- logs them, and writes one with their fields and the batch's metrics. Users never call it.
 local files = require "native.files"
 local graphs = require "native.graph"
 local hub = require "hub"
@@ -14,7 +14,7 @@ local tokenizer_files = require "job.tokenizer_files"
 local vocabularies = require "text.vocabulary"
 
 local LEAVING_S = 2 -- that a program has for ending by itself
-local IDLE_STEPS = 5 -- in a row without any advantage, which are worth a warning
+local IDLE_STEPS = 5 -- in a row without any advantage to train, which are worth a warning
 
 ---@param path string of the plan
 ---@param manifest table
@@ -80,14 +80,19 @@ end
 ---Warns, once, of rewards that teach nothing.
 ---@return fun(request: table, verdicts: Verdict[], metrics: table<string, number>)
 local function warner()
-  local idle_steps, has_warned = 0, false
+  local idle_steps, has_warned, idleness = 0, false, nil
   return function(request, verdicts, metrics)
     idle_steps = idle_steps + (request.evaluation and 0 or 1)
     for _, verdict in ipairs(request.evaluation and {} or verdicts) do
-      idle_steps = verdict.advantage == 0 and idle_steps or 0
+      if verdict.untrained then
+        idleness = "answers are cut off at max_new_tokens and masked, or score alike"
+      elseif verdict.advantage ~= 0 then
+        idle_steps = 0
+      end
     end
+    idleness = idle_steps > 0 and (idleness or "each prompt's answers score alike") or nil
     local cause = not metrics.reward and "all rewards are nil"
-      or idle_steps == IDLE_STEPS and ("for %d steps, each prompt's answers score alike"):format(IDLE_STEPS)
+      or idle_steps == IDLE_STEPS and ("for %d steps, %s"):format(IDLE_STEPS, idleness)
     if cause and not has_warned then
       has_warned = true
       system.notify(("step %d: warning: %s, and so teach nothing"):format(request.step, cause))
@@ -107,13 +112,14 @@ local function serve(options, path, scorers)
   for _, assignment in ipairs(options.reward) do
     commands[assignment:match "^[^=]*"] = assignment:match "=(.*)"
   end
-  for index, reward in ipairs(settings.rewards) do
+  local columns = manifest.rollout.columns or {}
+  for index, reward in ipairs(manifest.rollout.rewards) do
     names[index] = reward.name
     scorers[index] = reward.score and rewards.of_function(reward)
-      or rewards.of_program(reward.name, commands[reward.name], options.timeout_s, text_of)
+      or rewards.of_program(reward.name, commands[reward.name], options.timeout_s, text_of, columns)
   end
   send { ready = true }
-  local warn = warner()
+  local warn, judge = warner(), losses.find(settings).judge
   for line in io.stdin:lines() do
     local request = assert(json.decode(line))
     local name = request.evaluation and samples.EVALUATION or samples.TRAINING
@@ -121,12 +127,15 @@ local function serve(options, path, scorers)
     logs[name] = logs[name] or samples.open(files.join(options.output, name), request.step)
     local is_logged = logs[name]:recall(request.step, answers, names)
     rewards.fill(scorers, answers)
-    local verdicts, metrics = losses.find(settings).judge(answers, settings)
-    warn(request, verdicts, metrics)
-    if not is_logged then
-      logs[name]:write(request.step, answers, verdicts, names)
+    local reply = json.object {}
+    if judge then
+      reply.answers, reply.metrics = judge(answers, settings)
+      warn(request, reply.answers, reply.metrics)
     end
-    send { answers = verdicts, metrics = metrics }
+    if not is_logged then
+      logs[name]:write(request.step, answers, reply.answers, names)
+    end
+    send(reply)
   end
 end
 

@@ -164,10 +164,11 @@ function data.prepare(recipe, source, config, tokens_path, observe, observed)
   local judged = unpaired.wanted_by(recipe.settings.loss) and {}
   local summary = summaries.new(not judged and settings.shuffle or false)
   local sizes, keys = { length = {}, targets = {}, segments = {}, prompt = {} }, sources[2] and {}
-  local is_sampled = losses.find(recipe.settings.loss).sampling
+  local is_sampled, note_columns = losses.find(recipe.settings.loss).sampling, {}
 
   local function store(example)
     writer:append(example.ids, example.labels, example.segments, example.fields, example.note)
+    prompts.mark_columns(note_columns, example.note)
     example.prompt = is_sampled and tokens.prompt_length(example.labels)
     local count = #sizes.length + 1
     sizes.length[count], sizes.targets[count] = example.length, example.targets
@@ -211,6 +212,7 @@ function data.prepare(recipe, source, config, tokens_path, observe, observed)
       })
     end
   end
+  summary.note_columns = prompts.list_columns(note_columns, recipe.where "data")
   summary.ids, summary.sample = writer:ids(), samples.steps(recipe, parts)
   summary.hash = writer:finish(numbers.train, numbers.eval)
   return summary

@@ -10,6 +10,8 @@ local with = require "host.with"
 
 local prompts = {}
 
+local MOST_COLUMNS = 4096
+
 ---@param loss table the recipe's
 ---@return boolean
 function prompts.wanted_by(loss)
@@ -81,6 +83,25 @@ function prompts.encode(row, ids, encoding, loss)
     return nil, "no_prompt"
   end
   return { ids = ids, labels = labels, note = note_of(row.cells.row, prompt) }
+end
+
+---@param columns table<string, true> is given those of the note's row
+---@param note? string
+function prompts.mark_columns(columns, note)
+  for name in pairs(note and json.decode(note).row or {}) do
+    columns[name] = true
+  end
+end
+
+---@param columns table<string, true>
+---@param place string
+---@return string[]? names sorted, if there are any
+function prompts.list_columns(columns, place)
+  local names = json.keys(columns)
+  if #names > MOST_COLUMNS then
+    problem.raise(place, "the rows have %d different columns, and the limit is %d", #names, MOST_COLUMNS)
+  end
+  return names[1] and names or nil
 end
 
 return prompts

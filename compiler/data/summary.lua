@@ -21,6 +21,7 @@ local summaries = {}
 ---@field dropped table<string, integer?> rows, by reason
 ---@field longest integer tokens, as max_length counts them
 ---@field unread? string[] columns
+---@field note_columns? string[] of the rows in the examples' notes, sorted
 ---@field truncated integer
 ---@field split integer rows that became several examples
 ---@field empty_answers integer rows that train the model to say nothing

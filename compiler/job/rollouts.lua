@@ -139,7 +139,7 @@ local function work_out(job)
   return {
     train = train, eval = eval, longest = math.max(longest, longest_held_out), sample = sample,
     global_batch = batch * sampling.group,
-    host_bytes = most_tokens * HOST_TOKEN_BYTES + (loss.judge and judge_bytes(job, most_tokens) or 0),
+    host_bytes = most_tokens * HOST_TOKEN_BYTES + judge_bytes(job, most_tokens),
   }
 end
 
@@ -172,9 +172,10 @@ function rollouts.describe(job)
     has_function = has_function or reward.score ~= nil
   end
   return loss.sampling and {
-    share = loss.sampling.share or 1, rewards = loss.judge and settings.rewards,
+    share = loss.sampling.share or 1, held_out = loss.judge ~= nil, rewards = settings.rewards or {},
+    columns = job.data.note_columns,
     code = has_function and job.recipe.code or nil,
-    has_tokenizer = loss.judge and not job.data_is_assumed and job.model.source:file "tokenizer.json" ~= nil,
+    has_tokenizer = not job.data_is_assumed and job.model.source:file "tokenizer.json" ~= nil,
   }
 end
 

@@ -1,4 +1,5 @@
--- The sampled answers on the page of qlc report: a run's first group of them, and its last.
+-- The sampled answers on the page of qlc report: a run's first group of them, and its last. Answers that are
+-- not judged have no group but their step.
 local files = require "native.files"
 local json = require "native.json"
 local samples = require "rewards.samples"
@@ -15,7 +16,7 @@ local function groups_in(text, last_step)
   for line in text:gmatch "[^\n]*\n" do
     local sample = (samples.step_of(line) or math.huge) <= last_step and json.decode(line)
     if sample and type(sample.answer) == "string" and type(sample.rewards) == "table" then
-      local goes_on = sample.step == last.step and sample.example == last.example
+      local goes_on = sample.step == last.step and (sample.example == last.example or not sample.advantage)
       groups[#groups + 1] = not goes_on and {} or nil
       table.insert(groups[#groups], sample)
       last = sample
@@ -55,19 +56,20 @@ end
 ---@param run Run
 ---@param group table[]
 local function add_group(page, run, group)
-  local names = json.keys(group[1].rewards)
-  page:add("<h3>%s: step %s, example %s</h3>", run.name, group[1].step, json.encode(group[1].example or 0))
+  local names, is_judged = json.keys(group[1].rewards), group[1].advantage
+  local example = is_judged and ", example " .. json.encode(group[1].example or 0) or ""
+  page:add("<h3>%s: step %s%s</h3>", run.name, group[1].step, example)
   page:add "<table>\n<tr><th>Answer</th>"
   for _, name in ipairs(names) do
     page:add("<th>%s</th>", name)
   end
-  page:add "<th>Advantage</th></tr>"
+  page:add("<th>%s</th></tr>", is_judged and "Advantage" or "Example")
   for _, sample in ipairs { table.unpack(group, 1, MOST_ANSWERS) } do
     page:add('<tr><td style="white-space: pre-wrap">%s</td>', shown(sample.answer))
     for _, name in ipairs(names) do
       page:add("<td>%s</td>", number(sample.rewards[name]))
     end
-    page:add("<td>%s</td></tr>", number(sample.advantage))
+    page:add("<td>%s</td></tr>", is_judged and number(sample.advantage) or json.encode(sample.example or 0))
   end
   page:add "</table>"
 end

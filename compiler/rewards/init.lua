@@ -47,13 +47,19 @@ end
 ---@param command string
 ---@param timeout_s number
 ---@param text_of fun(ids: integer[]): string
+---@param columns string[] of all rows. As in a data set of TRL's, one that a row lacks is null there.
 ---@return Scorer
-function rewards.of_program(name, command, timeout_s, text_of)
+function rewards.of_program(name, command, timeout_s, text_of, columns)
   local program = programs.start(command, timeout_s)
   local function score(answers)
     local questions = {}
     for index, answer in ipairs(answers) do
       local note = json.decode(answer.note)
+      for _, column in ipairs(columns) do
+        if note.row[column] == nil then
+          note.row[column] = json.null
+        end
+      end
       local prompt = note.prompt or text_of(answer.prompt_ids)
       questions[index] = { prompt = prompt, answer = answer.text, row = note.row, answer_ids = answer.ids }
     end

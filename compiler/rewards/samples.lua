@@ -78,7 +78,7 @@ end
 ---Takes the place of whatever follows the last step.
 ---@param step integer
 ---@param answers ScoredAnswer[]
----@param verdicts Verdict[]
+---@param verdicts? Verdict[] none unless the loss judges its answers
 ---@param names string[]
 function File:write(step, answers, verdicts, names)
   local lines = {}
@@ -89,7 +89,8 @@ function File:write(step, answers, verdicts, names)
     end
     lines[index] = json.encode(json.object({
       step = step, example = answer.example, prompt_ids = answer.prompt_ids, answer_ids = answer.ids,
-      answer = answer.text, rewards = json.object(rewards, names), advantage = verdicts[index].advantage,
+      answer = answer.text, rewards = json.object(rewards, names),
+      advantage = verdicts and verdicts[index].advantage,
     }, KEYS)) .. "\n"
   end
   local function check(ok, cause)

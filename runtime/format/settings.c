@@ -75,6 +75,7 @@ bool settings_read(json_object *manifest, int32_t rank, Settings *settings, Erro
         .patience = json_integer(training, "patience", 0),
         .sampled_share = json_number(rollout, "share", 1),
         .rewards = json_member(rollout, "rewards", json_type_array),
+        .samples_held_out = json_flag(rollout, "held_out", false),
         .gpu = strcmp(json_text(device, "backend", ""), "cuda") == 0,
         .random_weights = strcmp(json_text(model, "weights", ""), "random") == 0,
         .least_capability = (int)json_integer(device, "least_capability", 0),

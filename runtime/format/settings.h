@@ -51,7 +51,9 @@ typedef struct {
 
     SamplingSettings sampling;
     double sampled_share; // the chance that an example is answered anew
-    json_object *rewards; // each with its `name`, and a `score` unless it is a program; NULL without a judge
+    json_object
+        *rewards; // each with its `name`, and a `score` unless it is a program; NULL unless it samples
+    bool samples_held_out; // or else an evaluation scores the stored answers
 
     bool gpu, random_weights;
     int least_capability;

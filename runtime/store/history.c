@@ -156,7 +156,8 @@ static bool open_events(HistoryFile *events, const Job *job, int64_t done_steps,
 
 // Samples spell out the prompts, so they are as private as the tokens.
 static bool create_samples(const Job *job, const char *file, Split split, Error *error) {
-    if (!job->settings.rewards || tokens_count(job->tokens, split) == 0)
+    bool is_sampled = split == SPLIT_TRAIN ? job->settings.rewards != NULL : job->settings.samples_held_out;
+    if (!is_sampled || tokens_count(job->tokens, split) == 0)
         return true;
     Path path = in_output(job, "%s", file);
     int descriptor =

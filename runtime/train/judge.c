@@ -95,7 +95,7 @@ static bool start_process(Judge *judge, const Job *job, const Judging *judging, 
         LIST_PUSH(words, text_format("--reward=%s", *assignment));
     LIST_PUSH(words, NULL);
     bool ok = child_start(&judge->process, words.items, true, error) ||
-              FAIL_AT(error, "a plan with rewards needs qlc beside qlrun");
+              FAIL_AT(error, "a plan that samples needs qlc beside qlrun");
     FOR_EACH (word, words)
         free(*word);
     free(words.items);

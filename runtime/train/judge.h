@@ -24,7 +24,7 @@ typedef struct {
 // Whether the programs are just those that the plan's rewards need.
 bool judge_check_programs(const Job *job, const Judging *judging, Error *error);
 
-// Every rank calls each of these, and all fail together. A plan without rewards leaves the judge closed.
+// Every rank calls each of these, and all fail together. A plan that samples nothing leaves it closed.
 bool judge_open(Judge *judge, const Job *job, const Judging *judging, Cluster *cluster, Error *error);
 // Releases the request, which only rank 0 needs. An `abortable` one fails on a request to stop. The reply
 // lasts until the next.

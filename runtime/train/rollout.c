@@ -69,13 +69,18 @@ static void add_seed(Rollout *rollout, const Example *stored, uint32_t index, ui
                                              .key = key});
 }
 
+static bool is_judged(const Rollout *rollout, Split split) {
+    return rollout->judge.cluster && (split == SPLIT_TRAIN || rollout->packer->settings->samples_held_out);
+}
+
 static bool read_seeds(Rollout *rollout, Selection selection, int64_t step, Error *error) {
     const Packer *packer = rollout->packer;
     uint64_t key = hash_combine(packer->settings->dropout_seed ^ SAMPLING_SALT,
                                 selection.split == SPLIT_EVAL ? 0 : step);
-    // Without a judge, an evaluation has the stored answers to score, which stay the same from step to step.
-    double share =
-        selection.split == SPLIT_EVAL && !rollout->judge.cluster ? 0 : packer->settings->sampled_share;
+    // Without rewards, an evaluation has the stored answers to score, which stay the same from step to step.
+    double share = selection.split == SPLIT_EVAL && !is_judged(rollout, SPLIT_EVAL)
+                       ? 0
+                       : packer->settings->sampled_share;
     rollout->seeds.count = rollout->prompts.count = rollout->notes.count = rollout->outlines.count = 0;
     rollout->ids.count = rollout->labels.count = rollout->numbers.count = rollout->logprobs.count = 0;
     for (size_t i = 0; i < selection.count; i++) {
@@ -188,8 +193,9 @@ static json_object *describe_seed(const Rollout *rollout, const Seed *seed) {
 
 static bool ask_judge(Rollout *rollout, Split split, int64_t step, Error *error) {
     json_object *request = json_object_new_object(), *prompts = json_object_new_array();
-    for (size_t i = 0; rollout->cluster->rank == 0 && i < rollout->seeds.count; i++)
-        json_object_array_add(prompts, describe_seed(rollout, &rollout->seeds.items[i]));
+    FOR_EACH (seed, rollout->seeds)
+        if (rollout->cluster->rank == 0 && seed->sampled)
+            json_object_array_add(prompts, describe_seed(rollout, seed));
     json_object_object_add(request, "step", json_object_new_int64(step));
     json_object_object_add(request, "evaluation", json_object_new_boolean(split == SPLIT_EVAL));
     json_object_object_add(request, "prompts", prompts);
@@ -254,7 +260,7 @@ static void list_examples(Rollout *rollout) {
 bool rollout_prepare(Rollout *rollout, Selection selection, int64_t step, Error *error) {
     bool sampled = read_seeds(rollout, selection, step, error) && sample_own(rollout, error);
     if (!cluster_all(rollout->cluster, sampled, error) || !pass_round(rollout, error) ||
-        (rollout->judge.cluster && !ask_judge(rollout, selection.split, step, error)))
+        (is_judged(rollout, selection.split) && !ask_judge(rollout, selection.split, step, error)))
         return false;
     list_examples(rollout);
     return rollout_prepare_part(rollout, (Range){0, SIZE_MAX}, error);

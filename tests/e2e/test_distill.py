@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.distilling import JOB, TEACHER, taught_project
+from support.grpo import read_samples
 from support.layouts import layout_settings
 from support.losses import assert_resumes, assert_same_run
 from support.mock_hub import MODEL, MockHub
@@ -174,6 +175,14 @@ def test_the_students_own_answers_are_trained_as_the_datas_would_be(tmp_path):
         for line in answers
     ]
     write_rows(tmp_path / "own.jsonl", own)
+    logged = [each["prompt_ids"] + each["answer_ids"] for each in read_samples(sampled.folder)]
+    assert sorted(logged) == sorted(row["input_ids"] for row in own)
+    assert not (sampled.folder / "eval_samples.jsonl").exists()
+    qlc("report", sampled.folder, "-o", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert all(
+        f">{each['answer']}</td>\n<td>{each['example']}<" in page for each in read_samples(sampled.folder)
+    )
     stored = project.train(*job, "data.files=own.jsonl", name="stored")
     assert_metrics_match(sampled.steps, stored.steps, ("loss", "grad_norm", "tokens"))
     assert_metrics_match(sampled.evaluations, stored.evaluations, ("eval_loss",))
@@ -187,8 +196,11 @@ def test_a_share_of_own_answers_is_the_same_on_any_ranks_and_resumes(taught):
     assert alone.series("tokens").sum() != plain.series("tokens").sum()
     ranks = project.train(*job, *THRIFTY, *layout_settings({"data": 2}), name="mixed-ranks")
     assert_same_run(ranks, alone, project.start)
+    samples = read_samples(alone.folder)
+    assert read_samples(ranks.folder) == samples and 0 < len(samples) < 6 * len(alone.steps)
     shutil.rmtree(project.folder / "resumed", ignore_errors=True)
     assert_resumes(project, alone, "mixed")
+    assert read_samples(project.folder / "resumed") == samples
     assert_one_message(
         project.compile(*job, *layout_settings({"pipeline": 2}), status=1), "samples its answers"
     )

@@ -9,6 +9,7 @@ from support.grpo import GROUP, RECIPE, grpo_project, make_prompts, python_rewar
 from support.kills import newest_checkpoint
 from support.programs import ROOT, assert_one_message, qlc, qlrun
 from support.ranks import QLRUN, Job, count_lines, wait_until
+from support.tiny_model import write_rows
 from support.tiny_tokenizer import BOS, byte_alphabet
 
 ANSWERS = 3 * GROUP  # of a step
@@ -91,6 +92,26 @@ def test_a_reward_that_never_tells_answers_apart_is_worth_one_warning(project):
     project.compile(*job, "train.steps=6", name="alike")
     warnings = [line for line in project.run(name="alike").stderr.splitlines() if "warning" in line]
     assert len(warnings) == 1 and "step 5: warning: for 5 steps, each prompt's answers" in warnings[0]
+
+
+def test_answers_that_are_all_masked_are_worth_one_warning(tmp_path):
+    project = grpo_project(tmp_path, endings=[], num_hidden_layers=1)
+    project.compile(
+        "loss.max_new_tokens=1", "loss.mask_truncated=true", "train.global_batch=1", "train.steps=6"
+    )
+    warnings = [line for line in project.run().stderr.splitlines() if "warning" in line]
+    assert len(warnings) == 1 and "for 5 steps, answers are cut off at max_new_tokens" in warnings[0]
+
+
+def test_a_column_that_a_row_lacks_is_none_to_trl_s_functions(tmp_path):
+    rows = [{"prompt": "a"}, {"prompt": "b", "solution": 2}, {"prompt": "c", "solution": 0}]
+    project = grpo_project(tmp_path, rows, num_hidden_layers=1)
+    (tmp_path / "theirs.py").write_text("def judge(solution, **_):\n    return solution\n")
+    project.compile(PROGRAM, "train.steps=1")
+    project.run(*python_reward("judge", ROOT / "recipes/trl-reward.py", "theirs.py", "judge"))
+    assert [each["rewards"]["judge"] for each in read_samples(tmp_path / "out/plan")[::GROUP]] == [None, 2, 0]
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", f"key{index}": 1} for index in range(4096)])
+    assert_one_message(project.compile(PROGRAM, status=1), "4097 different columns")
 
 
 @pytest.mark.parametrize(
