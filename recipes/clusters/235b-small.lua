@@ -4,5 +4,5 @@ return include("235b.lua"):with {
   data = synthetic { examples = 32, length = 512 },
   train = { global_batch = 8 },
   hardware = gpus { "H100", count = 8, memory = "5GiB" },
-  parallel = { expert = 8 },
+  parallel = { shard = 8 },
 }

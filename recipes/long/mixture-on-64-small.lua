@@ -4,5 +4,6 @@ return include("mixture-on-64.lua"):with {
   data = synthetic { examples = 8, length = 8192 },
   train = { global_batch = 2 },
   hardware = gpus { "H100", count = 8, memory = "8GiB" },
-  parallel = { context = 4, expert = 2 },
+  parallel = { data = 2, context = 4 },
+  execution = { stream_weights = true },
 }

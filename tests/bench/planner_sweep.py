@@ -19,7 +19,7 @@ from support.programs import BUILD, explain, qlc
 MIB = 1 << 20
 SPARE_BYTES = 256 * MIB
 ARENA_SHARE, ARENA_BYTES = 0.02, 128 * MIB
-SPEED_SHARE = 0.10
+SPEED_SHARE = 0.07
 SAMPLE_INTERVAL_S = 0.01
 COLUMNS = (
     "Recipe | Planned MiB | Peak MiB | Spare MiB | Arena over bound, MiB | Host planned MiB | Host peak MiB"

@@ -48,13 +48,13 @@ REHEARSALS = {
     "gemma-4-31b": Rehearsal("gemma-4-31b", steps=1),
     "70b-two-cards": Rehearsal("clusters/70b-two-cards", steps=1),
     "235b": Rehearsal("clusters/235b-small"),
-    "235b-streamed": Rehearsal(
-        "clusters/235b-small", ("parallel={shard=8,expert=1}", "execution.stream_weights=true")
-    ),
+    "235b-experts": Rehearsal("clusters/235b-small", ("parallel={shard=1,expert=8}",)),
+    "235b-streamed": Rehearsal("clusters/235b-small", ("execution.stream_weights=true",)),
     "128k": Rehearsal("long/128k", steps=1, least_tokens_per_s=3000),
     "million": Rehearsal("long/million", steps=1, least_tokens_per_s=0),
     "million-on-8": Rehearsal("long/million-on-8-small", steps=1),
     "mixture-on-64": Rehearsal("long/mixture-on-64-small", steps=1),
+    "mixture-on-64-experts": Rehearsal("long/mixture-on-64-small", ("parallel={data=1,expert=2}",), steps=1),
 }
 
 
