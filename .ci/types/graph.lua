@@ -28,6 +28,7 @@
 ---@field buffers integer[]
 ---@field token_bytes number
 ---@field recompute_s? number absent if it cannot be made again
+---@field dequantize_s number of that
 
 ---@class MemoryPrices of some regions
 ---@field parameter_bytes number with their gradients and moments
@@ -45,6 +46,7 @@
 ---@field hidden_s number that dequantizing ahead saves; already taken off forward_s and backward_s
 ---@field restore_s? number
 ---@field dequantize_s? number that keeping its weights dequantized spares
+---@field hidden_dequantize_s? number likewise, of hidden_s
 ---@field dequantized_bytes? number and adds
 ---@field has_experts? true
 ---@field teaches? true it is a teacher's, which sampling never reads

@@ -32,6 +32,14 @@ local LEAN_GAIN = 1.05
 ---@field lookup_s number what embeddings on the host add to a micro-batch
 ---@field moments_s number likewise for the optimizer's state, which crosses the link both ways once a step
 
+---@param prices LayerPrices|SavedValue
+---@param factor number
+local function scale_times(prices, factor)
+  for key, price in pairs(prices) do
+    prices[key] = key:find "_s$" and price * factor or price
+  end
+end
+
 ---The prices of a whole micro-batch, from those of one chunk.
 ---@param graph Graph
 ---@param shape Shape
@@ -50,11 +58,9 @@ function memory_levels.price(graph, shape, device, links)
   prices.head_s, prices.other_s = prices.head_s * head_parts, prices.other_s * parts
   prices.reference_s = prices.reference_s and graph:price(load, device, links).reference_s
   for _, layer in ipairs(prices.layers) do
-    layer.forward_s, layer.backward_s = layer.forward_s * parts, layer.backward_s * parts
-    layer.restore_s = layer.restore_s and layer.restore_s * parts
-    layer.hidden_s = layer.hidden_s * parts
+    scale_times(layer, parts)
     for _, value in ipairs(layer.saved) do
-      value.recompute_s = value.recompute_s and value.recompute_s * parts
+      scale_times(value, parts)
     end
   end
   return prices

@@ -1,4 +1,6 @@
 -- The ways to run one layer: what becomes of each saved activation, and whether its weights are streamed.
+local with = require "host.with"
+
 local policies = {}
 
 -- A hidden transfer still takes this share of its own time from compute, through the memory that they share.
@@ -210,11 +212,14 @@ local function keeping_weights(layer, policy, terms)
   if not layer.dequantize_s or policy.streamed or terms.shards > 1 then
     return nil
   end
-  return setmetatable({
-    keeps_weights = true,
-    resident_bytes = policy.resident_bytes + layer.dequantized_bytes,
-    seconds = policy.seconds - layer.dequantize_s,
-  }, { __index = policy })
+  local split = with(policy.split, {})
+  for index, value in ipairs(layer.saved) do
+    split.recompute_s = split.recompute_s - (split.fates[index] == "recompute" and value.dequantize_s or 0)
+  end
+  local kept = price(with(layer, { hidden_s = layer.hidden_s - layer.hidden_dequantize_s }), split, false, terms)
+  kept.keeps_weights, kept.seconds = true, kept.seconds - layer.dequantize_s
+  kept.resident_bytes = kept.resident_bytes + layer.dequantized_bytes
+  return kept
 end
 
 ---@param candidates Policy[]

@@ -6,7 +6,8 @@
 
 typedef struct {
     double forward_s, backward_s, hidden_s, restored_token_bytes, mixed_token_bytes;
-    double dequantize_s, dequantized_bytes; // that keeping the weights dequantized spares, and adds
+    double dequantize_s, hidden_dequantize_s; // that keeping the weights dequantized spares
+    double dequantized_bytes;                 // and adds
     bool reads_codes;
 } Totals;
 
@@ -17,7 +18,7 @@ typedef struct {
     double *seconds; // by instruction
     Totals *totals;  // by region
     Remaking remaking;
-    double remaking_s;
+    double remaking_s, dequantize_s; // of the value at hand, and the part of that
 } Pricer;
 
 static void add_to(json_object *object, const char *key, double amount) {
@@ -44,7 +45,9 @@ static double token_bytes(const Graph *graph, View view) {
 
 static void add_remaking(void *context, const Instruction *writer) {
     Pricer *pricer = context;
-    pricer->remaking_s += pricer->seconds[writer - pricer->graph->program.instructions.items];
+    double seconds = pricer->seconds[writer - pricer->graph->program.instructions.items];
+    pricer->remaking_s += seconds;
+    pricer->dequantize_s += dequantizes_for_matmul(pricer->graph, writer) ? seconds : 0;
 }
 
 // The saved buffers that one instruction begins are kept, offloaded or recomputed together.
@@ -61,12 +64,13 @@ static void price_saved(Pricer *pricer, const Region *region, json_object *list)
             buffers = add_list(entry, "buffers");
             pricer->remaking.round++;
         }
-        pricer->remaking_s = 0;
+        pricer->remaking_s = pricer->dequantize_s = 0;
         remake(&pricer->remaking, *value);
         if (can_remake(graph, *value) && (writer != last_writer || json_number(entry, "recompute_s", 0) > 0))
             add_to(entry, "recompute_s", pricer->remaking_s);
         else
             json_object_object_del(entry, "recompute_s");
+        add_to(entry, "dequantize_s", pricer->dequantize_s);
         json_object_array_add(buffers, json_object_new_int(value->buffer));
         add_to(entry, "token_bytes", token_bytes(graph, graph_whole(graph, *value)));
         last_writer = writer;
@@ -125,6 +129,7 @@ static json_object *price_layer(Pricer *pricer, int32_t index) {
         json_object_object_add(layer, "reads_codes", json_object_new_boolean(true));
     if (totals->dequantized_bytes > 0) {
         add_to(layer, "dequantize_s", totals->dequantize_s);
+        add_to(layer, "hidden_dequantize_s", totals->hidden_dequantize_s);
         add_to(layer, "dequantized_bytes", totals->dequantized_bytes);
     }
     if (totals->restored_token_bytes > 0) {
@@ -167,8 +172,9 @@ static Program usual_program(const Program *program) {
 }
 
 static void price_dequantizing(const Graph *graph, const Instruction *instruction, double seconds,
-                               Totals *totals) {
+                               double hidden_s, Totals *totals) {
     totals->dequantize_s += seconds;
+    totals->hidden_dequantize_s += hidden_s;
     FOR_EACH_OPERAND (view, role, instruction)
         if (instruction->block == BLOCK_FORWARD)
             totals->dequantized_bytes +=
@@ -212,10 +218,11 @@ static void price_time(Pricer *pricer, const Instruction *instruction, json_obje
         *(forward ? &totals->forward_s : &totals->backward_s) += seconds;
         if (instruction->op == OP_combine)
             totals->mixed_token_bytes += row_bytes(pricer->graph, instruction->combine.out);
+        double hidden_s = fused_s >= 0 ? 0 : cost_hidden_seconds(instruction, &conditions.speeds);
         if (dequantizes_for_matmul(pricer->graph, instruction))
-            price_dequantizing(pricer->graph, instruction, seconds, totals);
+            price_dequantizing(pricer->graph, instruction, seconds, hidden_s, totals);
         totals->reads_codes |= fused_s >= 0;
-        totals->hidden_s += fused_s >= 0 ? 0 : cost_hidden_seconds(instruction, &pricer->conditions->speeds);
+        totals->hidden_s += hidden_s;
     } else {
         add_to(prices, kind == REGION_HEAD && instruction->operands[0].count ? "head_s" : "other_s", seconds);
     }
