@@ -12,7 +12,7 @@ local VOLTA, AMPERE, ADA, HOPPER = 70, 80, 89, 90
 local LEAST_CAPABILITIES = { bf16 = AMPERE, fp8 = ADA }
 
 -- What the H100 sustains, as a share of its data sheet. Other cards run the portable attention kernels.
-local MATMUL_SHARE, BANDWIDTH_SHARE = 0.725, 0.92
+local MATMUL_SHARE, BANDWIDTH_SHARE = 0.71, 0.92
 local ATTENTION_SHARES = { hopper = 0.51, portable = 0.27, fp32 = 0.05 }
 local LOAD_SHARE = 0.5 -- of the link to the host
 
@@ -109,7 +109,7 @@ local function gpu_device(recipe, entry, settings)
     bytes_per_s = entry.gb_per_s * 1e9 * BANDWIDTH_SHARE,
     link_bytes_per_s = entry.link_gb_per_s * 1e9 * (per_node > 2 and SHARED_LINK_SHARE or 1),
     hopper_kernels = attention == "hopper" or nil,
-    launch_s = 2.6e-6,
+    launch_s = 1.8e-6,
     open_s = 0.6,
     pin_bytes_per_s = 10e9,
     load_bytes_per_s = entry.link_gb_per_s * 1e9 * LOAD_SHARE,

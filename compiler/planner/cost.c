@@ -55,11 +55,11 @@ static double one_pass_share(const attention_backward_args *op, const Conditions
 }
 
 // The delta rule takes an example's chunks one after another, however few its heads. In one profile of 32,768
-// tokens on an H200, each took about as long as a launch going forward, and twice that going backward.
+// tokens on an H200, each took as long as 1.4 launches going forward, and twice that going backward.
 static double serial_launches(Op op, const Arguments *args, const Conditions *conditions) {
-    double passes = op == OP_delta_rule ? 1 : op == OP_delta_rule_backward ? 2 : 0;
+    double launches = op == OP_delta_rule ? 1.4 : op == OP_delta_rule_backward ? 2.8 : 0;
     double length = fmin((double)args->operands[0].rows, 2 * conditions->keys_per_query);
-    return passes * (length - FITTED_LENGTH) / DELTA_CHUNK;
+    return launches * (length - FITTED_LENGTH) / DELTA_CHUNK;
 }
 
 double cost_hidden_seconds(const Instruction *instruction, const Speeds *speeds) {
@@ -70,7 +70,8 @@ double cost_seconds(const Program *program, const Instruction *instruction, cons
     const Speeds *speeds = &conditions->speeds;
     Arguments args;
     instruction_bind(program, instruction, conditions->counts, NULL, &args);
-    Work work = op_work(instruction->op, &args, conditions->keys_per_query + WASTED_KEYS);
+    double wasted_keys = instruction->op == OP_decode_attention ? 0 : WASTED_KEYS;
+    Work work = op_work(instruction->op, &args, conditions->keys_per_query + wasted_keys);
     if (work.kind == WORK_MATMUL) {
         work.bytes =
             work.bytes / MATMUL_BANDWIDTH_SHARE + MASK_BYTES * masked_elements(instruction->op, &args);

@@ -216,7 +216,8 @@ local function keeping_weights(layer, policy, terms)
   for index, value in ipairs(layer.saved) do
     split.recompute_s = split.recompute_s - (split.fates[index] == "recompute" and value.dequantize_s or 0)
   end
-  local kept = price(with(layer, { hidden_s = layer.hidden_s - layer.hidden_dequantize_s }), split, false, terms)
+  local lighter = with(layer, { hidden_s = layer.hidden_s - layer.hidden_dequantize_s })
+  local kept = price(lighter, split, false, terms)
   kept.keeps_weights, kept.seconds = true, kept.seconds - layer.dequantize_s
   kept.resident_bytes = kept.resident_bytes + layer.dequantized_bytes
   return kept

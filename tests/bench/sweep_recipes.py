@@ -1,4 +1,4 @@
-"""The planner sweep's recipes. None of them was used to calibrate the cost model."""
+"""The planner sweep's recipes."""
 
 import json
 import random
@@ -8,7 +8,7 @@ from support.tiny_model import CONFIG, write_rows
 from support.tiny_tokenizer import write_tokenizer
 
 # Warm-up and timed steps. Uneven batches keep meeting cuBLASLt kernels that CUDA has yet to load.
-EVEN_STEPS, UNEVEN_STEPS = (1, 3), (10, 10)
+EVEN_STEPS, UNEVEN_STEPS = (2, 5), (10, 10)
 SHAPE_KEYS = (
     "vocab_size",
     "hidden_size",
