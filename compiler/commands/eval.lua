@@ -62,7 +62,8 @@ local function reference_of(subject, model, path, size)
       provenance.check_saved(subject.origins[1], adapter.name, start.loras[index].folder)
     end
   end
-  local graph = forward.derive(start, start.recipe.settings.loss, size.all_examples, { evaluate = false })
+  local changes = { evaluate = false, few_targets = jobs.has_few_targets(size) }
+  local graph = forward.derive(start, start.recipe.settings.loss, size.all_examples, changes)
   return when_loaded(start, graph, size, function(session)
     return session:reference(path)
   end)
@@ -74,7 +75,8 @@ end
 ---@return table line as in metrics.jsonl
 local function evaluate(subject, job, path)
   local _, size = examples.read(path, "eval", 0, job.recipe.where "data")
-  local graph = forward.derive(job, job.recipe.settings.loss, size.all_examples)
+  local changes = { few_targets = jobs.has_few_targets(size) }
+  local graph = forward.derive(job, job.recipe.settings.loss, size.all_examples, changes)
   local reference = sessions.needs_reference(graph) and reference_of(subject, job.model, path, size) or nil
   local metrics = when_loaded(job, graph, size, function(session)
     local found, first = session:evaluate(path, reference, 0, size.examples), 0

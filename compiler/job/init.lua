@@ -153,6 +153,12 @@ function jobs.estimate_data(job)
   job.data_is_assumed = true
 end
 
+---@param split { targets: integer?, tokens: integer? }
+---@return boolean whether enough rows predict nothing to repay skipping them
+function jobs.has_few_targets(split)
+  return (split.targets or 0) < 0.9 * (split.tokens or 0)
+end
+
 ---What the passes need to know about what is learned.
 ---@param job Job
 ---@return table
@@ -165,7 +171,7 @@ function jobs.learning(job)
     beta1 = optimizer.betas[1], beta2 = optimizer.betas[2], eps = optimizer.eps,
     groups = optimizer_groups(optimizer), clip = settings.train.clip, evaluate = job.data.eval.examples > 0,
     fuse = settings.execution.fuse, fp8 = job.device.precision == "fp8",
-    few_targets = (job.data.train.targets or 0) < 0.9 * (job.data.train.tokens or 0),
+    few_targets = jobs.has_few_targets(job.data.train),
     sampling = losses.find(settings.loss).sampling,
     dropout = settings.loss.dropout, examples = job.data.train.examples + job.data.eval.examples,
     sampled_targets = rollouts.most_targets(job),

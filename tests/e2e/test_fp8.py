@@ -1,5 +1,7 @@
 """precision = "fp8", whose rounding the CPU imitates."""
 
+import json
+
 import pytest
 from support import fp8_runs
 from support.fp8_runs import FP8, MODEL, check_gradient_is_near_fp32s, distance
@@ -68,7 +70,7 @@ def test_eval_and_generate_take_the_plans_precision(tmp_path):
     project = Project(tmp_path, **MODEL)
     trained = project.train(FP8, "data.holdout=2")
     report = qlc("eval", "plan.bin", "--json", cwd=tmp_path).stdout
-    assert f"{trained.evaluations[-1]['eval_loss']:.6f}"[:5] in report
+    assert json.loads(report)["eval_loss"] == pytest.approx(trained.evaluations[-1]["eval_loss"], rel=1e-6)
     qlc("generate", "plan.bin", "-p", "a", "--max-new-tokens", 3, cwd=tmp_path)
 
 
