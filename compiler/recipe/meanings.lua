@@ -21,10 +21,11 @@ end
 
 ---@param name string the end of a selector
 ---@param modules string[] the model's, such as "self_attn.q_proj"
+---@param for_lora boolean
 ---@return string? meaning
-function meanings.explain(name, modules)
+function meanings.explain(name, modules, for_lora)
   local wanted = ROLES[name]
-  if WHOLE_MODULES[name] then
+  if for_lora and WHOLE_MODULES[name] then
     return name .. " takes no LoRA; train it with modules_to_save or train_tokens"
   elseif not wanted then
     return nil

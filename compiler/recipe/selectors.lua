@@ -150,13 +150,14 @@ end
 ---@param text string
 ---@param names string[] the model's modules, after their last index
 ---@param leaves table<string, true> their last names
+---@param for_lora boolean
 ---@return string hint the end of a message, or ""
-local function hint_for(text, names, leaves)
+local function hint_for(text, names, leaves, for_lora)
   local leaf = text:match "^.*%.(.*)$" or text
   if leaves[leaf] or leaf:find "[*[]" then
     return ""
   end
-  local meaning = meanings.explain(leaf, names)
+  local meaning = meanings.explain(leaf, names, for_lora)
   return meaning and "; " .. meaning or suggest.hint(leaf, json.keys(leaves))
 end
 
@@ -164,7 +165,8 @@ end
 ---@param texts string[]
 ---@param paths PathPart[][]
 ---@param place? string
-local function refuse_unmatched(texts, paths, place)
+---@param for_lora boolean
+local function refuse_unmatched(texts, paths, place, for_lora)
   local names, leaves, ranges = {}, {}, {}
   for _, path in ipairs(paths) do
     local tail = {}
@@ -179,7 +181,8 @@ local function refuse_unmatched(texts, paths, place)
   end
   local quoted, hints = {}, {}
   for index = 1, math.min(#texts, MAX_LISTED) do
-    quoted[index], hints[index] = "'" .. texts[index] .. "'", hint_for(texts[index], json.keys(names), leaves)
+    quoted[index] = "'" .. texts[index] .. "'"
+    hints[index] = hint_for(texts[index], json.keys(names), leaves, for_lora)
   end
   quoted[#quoted + 1] = #texts > MAX_LISTED and ("%d more"):format(#texts - MAX_LISTED) or nil
   local phrase = #texts == 1 and "selector %s matches" or "selectors %s match"
@@ -205,15 +208,15 @@ local last_split = {} -- a stack of adapters selects from one model many times
 ---@param targets string|string[] "all-linear", or selectors that must each match something
 ---@param modules string[] paths such as "model.layers.3.self_attn.q_proj"
 ---@param place? string
----@param named_only? table<string, true> the modules that a selector which ends in a star leaves out
+---@param routers? table<string, true> if the modules are linear: those that a final star leaves out
 ---@return string[] chosen in the order of `modules`
-function selectors.select(targets, modules, place, named_only)
+function selectors.select(targets, modules, place, routers)
   local key = table.concat(modules, " ")
   last_split = last_split.key == key and last_split or { key = key, paths = split(modules), found = {} }
   local paths, chosen, result, unmatched = last_split.paths, {}, {}, {}
   for _, text in ipairs(type(targets) == "table" and targets or { "*" }) do
     local steps, matched = selectors.parse(text, place), false
-    local left_out = (steps[#steps].glob or "*"):find "%*" and named_only or {}
+    local left_out = (steps[#steps].glob or "*"):find "%*" and routers or {}
     last_split.found[text] = last_split.found[text] or positions_matching(steps, paths)
     for _, position in ipairs(last_split.found[text]) do
       if not left_out[modules[position]] then
@@ -223,7 +226,7 @@ function selectors.select(targets, modules, place, named_only)
     unmatched[#unmatched + 1] = not matched and text or nil
   end
   if #unmatched > 0 then
-    refuse_unmatched(unmatched, paths, place)
+    refuse_unmatched(unmatched, paths, place, routers ~= nil)
   end
   for position, module in ipairs(modules) do
     result[#result + 1] = chosen[position] and module or nil

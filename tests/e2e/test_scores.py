@@ -202,3 +202,12 @@ def test_init_joins_two_texts_that_share_a_label(plain, names):
     qlc("init", "model", "rows.jsonl", "-o", "new.lua", cwd=plain.folder)
     shown = qlc("data", "new.lua", cwd=plain.folder).stdout
     assert 'label "LABEL_1"\n<s>X\n\nZ' in shown
+
+
+def test_only_a_lora_on_the_head_is_pointed_to_modules_to_save(tmp_path):
+    project = Project(tmp_path, make_classes(8))
+    for setting, is_pointed in (("targets", True), ("modules_to_save", False)):
+        job = ("loss=classify { labels = 3 }", f'adapters={{ lora {{ {setting} = {{ "lm_head" }} }} }}')
+        result = project.compile(*job, status=1)
+        assert_one_message(result, "'lm_head' matches no module")
+        assert ("train it with modules_to_save" in result.stderr) == is_pointed
