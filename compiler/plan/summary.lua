@@ -271,7 +271,7 @@ local function choice_rows(summary)
     return { label, value, cost.saved_bytes > 0 and remark or nil }
   end
   local function in_layers(layers)
-    return layers == "none" and layers or "in layers " .. layers
+    return layers == "none" and layers or (layers:find "^%d+$" and "in layer " or "in layers ") .. layers
   end
   local function chunked(rows)
     return rows < choices.micro_batch_tokens and counted(rows, "row") .. " at a time" or "all rows at once"

@@ -104,4 +104,13 @@ function prefixes.of(job)
   return job.sharing
 end
 
+---A shared row is a target once for each example that trains it.
+---@param job Job
+---@return boolean whether a step has more targets than rows
+function prefixes.outnumbered(job)
+  local sample = prefixes.of(job).sample
+  local packed = sample and prefixes.pack(sample, {}, 1)
+  return packed ~= nil and packed.targets > packed.tokens
+end
+
 return prefixes

@@ -5,6 +5,7 @@ local jobs = require "job"
 local memory_levels = require "planner.levels"
 local layouts = require "planner.layouts"
 local places = require "planner.places"
+local prefixes = require "planner.prefixes"
 local shapes = require "planner.shapes"
 local stages = require "planner.stages"
 local with = require "host.with"
@@ -62,6 +63,7 @@ function search.derive(job, stage, mode)
   local settings, groups, learning = job.recipe.settings, layouts.groups(stage.layout), jobs.learning(job)
   local capacity = shapes.list(job, stage.layout)[1].capacity
   local graph = job.model:build(capacity, DTYPES[job.device.precision], settings.train.seed, settings.loss)
+  learning.few_targets = learning.few_targets and not prefixes.outnumbered(job)
   learning.role = {
     stage = stage.index, stages = stage.layout.pipeline,
     first_layer = stage.first_layer, end_layer = stage.end_layer,

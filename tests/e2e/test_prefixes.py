@@ -72,6 +72,14 @@ def test_equal_examples_that_train_every_token_take_one_micro_batch(tmp_path):
     assert summary["choices"]["micro_batches"] == 1 and summary["data"]["saved_tokens"] == 2 * 3 * 40
 
 
+@pytest.mark.parametrize(("prompt", "skips"), [(8, False), (36, True)])
+def test_the_last_layer_runs_on_the_targets_only_if_they_are_fewer_than_its_rows(tmp_path, prompt, skips):
+    data = f"data=synthetic {{ examples = 8, length = 40, shared_length = 32, prompt_length = {prompt} }}"
+    Project(tmp_path).compile(data)
+    lines = qlc("dump", tmp_path / "plan.bin").stdout.splitlines()
+    assert any("down_proj" in line and "[f32 targets x" in line for line in lines) == skips
+
+
 def test_a_sample_of_a_long_mix_keeps_its_proportions(tmp_path):
     """A quarter of the rows begin alike, so a step of 8 has 2, and 0.9 of the steps have any."""
     project = Project(tmp_path, make_rows(1000, 20, 20))
