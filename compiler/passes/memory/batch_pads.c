@@ -20,20 +20,24 @@ static pad_fields as_pad(const Instruction *instruction) {
                                         : (pad_fields){0};
 }
 
-// What lies among dequantized weights, or is staged further, stays with that work.
-static bool can_move_up(const Pass *pass, const Instruction *instruction) {
+// By buffer: it lies among dequantized weights, or is staged further, and so its pads stay with that work.
+static bool *find_staged(const Graph *graph) {
+    bool *staged = allocate(graph->program.buffers.count, sizeof *staged);
+    FOR_EACH (instruction, graph->program.instructions)
+        if (op_is(instruction->op, STAGES_WEIGHTS))
+            FOR_EACH_OPERAND (view, role, instruction)
+                staged[view->buffer] |= role->read || instruction->op != OP_pad;
+    return staged;
+}
+
+static bool can_move_up(const Pass *pass, const Instruction *instruction, const bool *staged) {
     pad_fields pad = as_pad(instruction);
     if (!pad.out.buffer || pad.row || instruction->layer == NO_LAYER || instruction->block == BLOCK_LOAD ||
         block_samples(instruction->block) || graph_buffer(pass->graph, pad.x)->use != USE_ADAPTERS)
         return false;
     if (!graph_is_temporary(pass->graph, pad.out))
         return graph_buffer(pass->graph, pad.out)->use == USE_WEIGHTS;
-    bool can = true;
-    FOR_EACH (write, uses_writes(pass->uses, pad.out))
-        can &= !op_is(write->instruction->op, STAGES_WEIGHTS) || write->instruction->op == OP_pad;
-    FOR_EACH (read, uses_reads(pass->uses, pad.out))
-        can &= !op_is(read->instruction->op, STAGES_WEIGHTS);
-    return can;
+    return !staged[pad.out.buffer];
 }
 
 static bool has_room(const PadBatch *batch, const Instruction *next) {
@@ -63,8 +67,9 @@ static void emit_batch(Graph *graph, const PadBatch *batch) {
 
 void batch_pads(Pass *pass) {
     LIST(PadBatch) batches = {0};
+    bool *staged = find_staged(pass->graph);
     FOR_EACH (instruction, pass->graph->program.instructions) {
-        if (!can_move_up(pass, instruction))
+        if (!can_move_up(pass, instruction, staged))
             continue;
         if (!batches.count || !has_room(&batches.items[batches.count - 1], instruction))
             LIST_PUSH(batches, (PadBatch){0});
@@ -76,5 +81,5 @@ void batch_pads(Pass *pass) {
         if (batch->count > 1)
             emit_batch(pass->graph, batch);
     pass->idle = !pass->graph->emitted.count;
-    free(batches.items);
+    FREE_ALL(batches.items, staged);
 }
