@@ -173,30 +173,45 @@ local function fastest_of(state, climbs)
   end
 end
 
----A trial's lower bound rules most levels out; one that survives it is placed and verified.
+---@param state Search
+---@return boolean
+local function may_be_tight(state)
+  local levels = levels_for(state, state.shapes[#state.shapes])
+  local passing_bytes = search.passing_bytes(state.job, state.stage, state)
+  local least_bytes = levels[#levels].bytes + passing_bytes + state.reserve_bytes
+  return state.job.device.capacity_bytes < CLOSE_TO_LEAST * least_bytes
+end
+
+---Places and verifies a level. Decoding ahead keeps the lower bound, but moves the gaps between buffers. The
+---least memory is that of a plan without it, so close to that, such a plan decides whether a level fits.
+---@param state Search
+---@param levels Levels
+---@param level integer
+---@param changes table to its choices
+---@return Candidate
+local function place(state, levels, level, changes)
+  local is_pinned = state.job.recipe.settings.execution.decode_ahead ~= nil
+  local ahead = state.job.device.backend == "cuda" and not is_pinned and state.mode ~= "trial"
+    and candidates.lower(state, levels, level, state.mode, with(changes, { decode_ahead = true }))
+  if ahead and ahead.fits and not may_be_tight(state) then
+    return ahead
+  end
+  local plain = candidates.lower(state, levels, level, state.mode, changes)
+  local chosen = ahead and ahead.fits and plain.fits and ahead or plain
+  if ahead then
+    (chosen == ahead and plain or ahead).graph:release()
+  end
+  return chosen
+end
+
+---A trial's lower bound rules most levels out.
 ---@param state Search
 ---@param climb Climb
 ---@return Candidate
 local function attempt(state, climb)
   local trial = candidates.try(state, climb.levels, climb.level)
   local is_final = not trial.fits or state.mode == "trial"
-  return is_final and trial or candidates.lower(state, climb.levels, climb.level, state.mode)
-end
-
----Decoding ahead keeps the lower bound, but may leave larger gaps between buffers.
----@param state Search
----@param plain Candidate one that fits
----@return Candidate
-local function dequantizing_ahead_if_it_fits(state, plain)
-  local is_pinned = state.job.recipe.settings.execution.decode_ahead ~= nil
-  if not plain.choices.gpu or is_pinned or state.mode == "trial" then
-    return plain
-  end
-  local changes = { sampling = plain.choices.sampling, decode_ahead = true }
-  local ahead = candidates.lower(state, plain.levels, plain.level, state.mode, changes)
-  local unused = ahead.fits and plain or ahead
-  unused.graph:release()
-  return ahead.fits and ahead or plain
+  return is_final and trial or place(state, climb.levels, climb.level, {})
 end
 
 ---Close to the least memory, most token capacities cannot fit however they are chunked. One trial of each, in
@@ -224,11 +239,11 @@ local function find_fit(state)
     local candidate = attempt(state, climb)
     if candidate.fits then
       local replicas = state.stage.layout.replicas
-      candidate = places.widen(state.job, replicas, candidate, function(level, sampling, placed)
-        local mode = placed and state.mode or "trial"
-        return candidates.lower(state, climb.levels, level, mode, { sampling = sampling })
+      return places.widen(state.job, replicas, candidate, function(level, sampling, placed)
+        local changes = { sampling = sampling }
+        return placed and place(state, climb.levels, level, changes)
+          or candidates.lower(state, climb.levels, level, "trial", changes)
       end)
-      return dequantizing_ahead_if_it_fits(state, candidate)
     elseif candidate.graph then
       candidate.graph:release()
     end
@@ -270,15 +285,6 @@ function search.passing_bytes(job, stage, derived)
     known.passing_bytes = trial.arenas.device - trial.levels[trial.level].bytes
   end
   return known.passing_bytes
-end
-
----@param state Search
----@return boolean
-local function may_be_tight(state)
-  local levels = levels_for(state, state.shapes[#state.shapes])
-  local passing_bytes = search.passing_bytes(state.job, state.stage, state)
-  local least_bytes = levels[#levels].bytes + passing_bytes + state.reserve_bytes
-  return state.job.device.capacity_bytes < CLOSE_TO_LEAST * least_bytes
 end
 
 ---@param list Shape[]
