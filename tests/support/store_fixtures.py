@@ -140,7 +140,7 @@ JOBS = {
   precision = "fp8",
   adapters = {
     lora { rank = 8, targets = { "layers[0].mlp.up_proj" } },
-    lora { name = "dropped", rank = 8, dropout = 0.1, targets = { "layers[1].self_attn.q_proj" } },
+    lora { name = "dropped", rank = 8, dropout = 0.1, targets = { "layers[1].*" } },
   },""",
 }
 # Only compiled.
