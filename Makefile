@@ -174,10 +174,11 @@ demo: all
 	@printf '\nQuestion: %s\n\nBefore training:\n' $(DEMO_QUESTION) && $(DEMO_ANSWER) --base
 	@printf '\nAfter training:\n' && $(DEMO_ANSWER)
 
-# The set-up may only now have installed Open MPI.
+# The set-up may only now have installed Open MPI. The extra worker fills the time that tests spend waiting.
 test: all test-programs setup-test
 	@$(MAKE) --silent $(BUILD)/qlc-mpi.so
-	@OMP_NUM_THREADS=2 $(call PYTEST,test) --numprocesses=auto --maxprocesses=8 --dist=worksteal tests/unit tests/e2e
+	@OMP_NUM_THREADS=2 $(call PYTEST,test) --numprocesses=$$(($$(nproc) + 1)) --maxprocesses=8 \
+	    --dist=worksteal tests/unit tests/e2e
 
 # Each test starts up to 16 ranks, so they run one at a time.
 test-layouts: programs setup-test
