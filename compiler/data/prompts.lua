@@ -10,8 +10,6 @@ local with = require "host.with"
 
 local prompts = {}
 
-local MOST_COLUMNS = 4096
-
 ---@param loss table the recipe's
 ---@return boolean
 function prompts.wanted_by(loss)
@@ -98,8 +96,8 @@ end
 ---@return string[]? names sorted, if there are any
 function prompts.list_columns(columns, place)
   local names = json.keys(columns)
-  if #names > MOST_COLUMNS then
-    problem.raise(place, "the rows have %d different columns, and the limit is %d", #names, MOST_COLUMNS)
+  if #names > rows.MAX_COLUMNS then
+    problem.raise(place, "the rows have %d different columns, and the limit is %d", #names, rows.MAX_COLUMNS)
   end
   return names[1] and names or nil
 end

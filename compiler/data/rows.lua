@@ -4,7 +4,7 @@ local json = require "native.json"
 local problem = require "host.problem"
 local with = require "host.with"
 
-local rows = {}
+local rows = { MAX_COLUMNS = 4096 }
 
 ---@param value any
 ---@return boolean

@@ -3,10 +3,11 @@
 local json = require "native.json"
 local native = require "native.reader"
 local problem = require "host.problem"
+local rows = require "data.rows"
 
 local tables = {}
 
-local MAX_COLUMNS, MAX_TITLE_RECORDS, MAX_NAME_BYTES = 4096, 20, 64
+local MAX_TITLE_RECORDS, MAX_NAME_BYTES = 20, 64
 local TITLE_HINT = "if a title stands above the header, remove it"
 
 -- Names that show a record to be the header, and whose cells a row cannot do without.
@@ -128,8 +129,8 @@ end
 ---@param reading Reading
 ---@return Header
 local function read_header(source, place, cells, reading)
-  if #cells > MAX_COLUMNS then
-    problem.raise(source.path .. place, "more columns than the limit of %d", MAX_COLUMNS)
+  if #cells > rows.MAX_COLUMNS then
+    problem.raise(source.path .. place, "more columns than the limit of %d", rows.MAX_COLUMNS)
   end
   local header = { cells = cells, keys = {}, at = place:match "row %d+" or ("line " .. place:sub(2)) }
   local known, seen = known_names(reading), {}

@@ -52,7 +52,6 @@ __device__ void run_job(const Problem &problem, Reader<WIDTH, 1> &reader) {
     softmax.finish<Element>(problem, reader.job, {reader.warp_row, 0}, out);
 }
 
-// The bound of one thread lets the host recognise an empty kernel.
 template <typename Element, int WIDTH>
 __global__ void __launch_bounds__(THREADS, 1)
     forward(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps) {
